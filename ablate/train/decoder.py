@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
-from ablate.train import models
+from ablate.train import models, tracing
 from ablate.train.seams import TokenIds
 
 TOKENS_AHEAD = 256
@@ -17,8 +17,16 @@ TOKENS_AHEAD = 256
 class Decoder:
     """Left-padded sequences, their cache, and the logits of their next tokens."""
 
-    def __init__(self, model: PreTrainedModel, prompts: list[TokenIds], most_rows: int, most_tokens: int) -> None:
-        self._model = model
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        traced: tracing.Step | None,
+        prompts: list[TokenIds],
+        most_rows: int,
+        most_tokens: int,
+    ) -> None:
+        self._model, self._traced = model, traced
+        self._weights = tracing.weights(model) if traced else ()
         self._cache_argument = models.cache_argument(model)
         self._cache: Any = None
         rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
@@ -43,7 +51,12 @@ class Decoder:
                 self._cache.reorder_cache(parents)
         self._unread = torch.cat([self._unread, tokens[:, None]], 1) if self._cache is None else tokens[:, None]
         self._length += 1
-        self.logits = self._forward()
+        self.logits = self._replay(self._traced) if self._traced else self._forward()
+
+    def _replay(self, traced: tracing.Step) -> Tensor:
+        held = tuple(each for layer in self._cache.layers for each in layer.lengthen())
+        mask = (self._places[: self._length] >= self._padding)[:, None, None]
+        return traced(self._weights, self._unread, self._length - 1 - self._padding, mask, held)
 
     def _forward(self) -> Tensor:
         unread = self._places[self._length - self._unread.shape[1] : self._length]
@@ -74,10 +87,14 @@ class _RoomyLayer(DynamicLayer):
         self._grow(most_rows)
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        keys, values = self.lengthen()
+        keys[:, :, -1:], values[:, :, -1:] = key_states, value_states
+        return keys, values
+
+    def lengthen(self) -> tuple[Tensor, Tensor]:
+        """The keys and values, with one more place to fill."""
         if self._length == self._stores[0].shape[2]:
             self._grow(self._rows)
-        for store, states in zip(self._stores, (key_states, value_states), strict=True):
-            store[: self._rows, :, self._length : self._length + 1] = states
         self._length += 1
         return self._show()
 

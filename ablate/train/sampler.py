@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ablate.train import models
+from ablate.train import models, tracing
 from ablate.train.decoder import Decoder
 from ablate.train.seams import Completion, DivergedError, Request, Sampling, TokenIds
 
@@ -51,6 +52,10 @@ class TorchSampler:
             if own[name] is not weight:  # Beside the learner, the sampler shares its module.
                 own[name].detach().copy_(weight.detach())
 
+    @cached_property
+    def _traced(self) -> tracing.Step | None:
+        return tracing.trace_step(self._model) if self._precision == "fp32" else None
+
     def _generate(self, rows: list[tuple[TokenIds, int]], sampling: Sampling) -> list[Completion]:
         """Rows that have drawn the same tokens so far share one sequence in the decoder."""
         device = self._model.device
@@ -60,7 +65,7 @@ class TorchSampler:
         lengths, live = np.zeros(len(rows), np.int64), np.arange(len(rows))
         prompts = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompt for prompt, _ in rows))}
         slots = np.array([prompts[prompt] for prompt, _ in rows])
-        decoder = Decoder(self._model, list(prompts), len(rows), sampling.max_tokens)
+        decoder = Decoder(self._model, self._traced, list(prompts), len(rows), sampling.max_tokens)
         for position in range(sampling.max_tokens):
             own, draws = (torch.from_numpy(each).to(device) for each in (slots, uniforms[position, live]))
             tokens, *found = (each.cpu().numpy() for each in choose(decoder.logits, draws, sampling, own))

@@ -20,6 +20,7 @@ from ablate.train.packing import Tokens
 from ablate.train.policy import Policy
 from ablate.train.sampler import TorchSampler
 from ablate.train.seams import Request, Sampling
+from ablate.train.tracing import trace_step
 from batches import ROWS, credited, ragged_batch
 from support import numbers
 
@@ -89,6 +90,7 @@ def test_fused_norms_keep_values_and_gradient_or_are_off(tmp_path, architecture,
 
 def test_shared_sequences_and_a_growing_cache_sample_what_a_pass_without_any_cache_would(monkeypatch):
     monkeypatch.setattr("ablate.train.decoder.TOKENS_AHEAD", 3)
+    monkeypatch.setattr("ablate.train.tracing.MOST_PARAMETERS", 0)  # A replay calls no hook.
     model, rows_read = load_model(LAB_MODEL), []
     requests = [Request(prompt, tuple(range(12))) for prompt in ((12, 2, 4, 5, 5, 63), (3, 1, 2, 63))]
     with model.lm_head.register_forward_hook(lambda _, __, logits: rows_read.append(len(logits))):
@@ -101,6 +103,32 @@ def test_shared_sequences_and_a_growing_cache_sample_what_a_pass_without_any_cac
             whole = torch.distributions.Categorical(logits=logits)
             expected = whole.log_prob(torch.tensor(each.ids)), whole.entropy()
             assert_close((torch.tensor(each.logp), torch.tensor(each.entropy)), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3-small-base", "neox-large-aligned"])
+def test_a_traced_step_samples_the_same_bits_and_follows_the_weights(monkeypatch, name):
+    monkeypatch.setattr("ablate.train.decoder.TOKENS_AHEAD", 3)
+    model = load_model(LAB_MODEL.with_name(name))
+    traced, plain = TorchSampler(model, [65]), TorchSampler(model, [65])
+    plain._traced = None
+    assert traced._traced
+    for prompts in ([(12, 2, 4, 5, 5, 63)], [(12, 2, 4, 5, 5, 63), (3, 1, 2, 63)]):
+        requests = [Request(prompt, tuple(range(12))) for prompt in prompts]
+        assert traced.sample(requests, Sampling(30)) == plain.sample(requests, Sampling(30))
+        for weight in model.parameters():
+            weight.data *= 0.9
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("mamba", {}),
+        ("mistral", {}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+    ],
+)
+def test_a_step_is_not_traced_where_a_later_one_would_take_another_path(tmp_path, architecture, settings):
+    assert trace_step(load_model(save_tiny_model(tmp_path, architecture, **settings))) is None
 
 
 @pytest.mark.parametrize("trick", sorted(catalogue().tricks))

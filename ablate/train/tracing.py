@@ -1,0 +1,100 @@
+"""A recording of a tiny model's decoding step, which replays its operations without the Python between them."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from ablate.train import models
+
+MOST_PARAMETERS = 5_000_000
+"""Above this, the arithmetic takes longer than the Python."""
+# The first branches on a query's length, which is always 1. The second checks its arguments' shapes.
+HARMLESS_BRANCHES = {("integrations", "sdpa_attention.py"), ("nn", "functional.py")}
+
+Step = Callable[[tuple[Tensor, ...], Tensor, Tensor, Tensor, tuple[Tensor, ...]], Tensor]
+"""From `weights`, tokens, positions, a 4-D mask, and each layer's keys and values with a free last place, to logits."""
+
+
+def weights(model: PreTrainedModel) -> tuple[Tensor, ...]:
+    return (*model.parameters(), *model.buffers())
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def trace_step(model: PreTrainedModel) -> Step | None:
+    """None unless the recording gives the model's own logits, to the bit."""
+    is_tiny = model.device.type == "cpu" and model.num_parameters() <= MOST_PARAMETERS
+    if not is_tiny or models.cache_argument(model) != "past_key_values":
+        return None
+    try:
+        traced = _record(model)
+        return traced if traced and all(_agrees(traced, model, rows, 4 + rows) for rows in (1, 5)) else None
+    except Exception:  # Whatever a model or a later torch makes of it, the plain call still works.
+        return None
+
+
+def _record(model: PreTrainedModel) -> Step | None:
+    def step(_: Sequence[Tensor], tokens: Tensor, positions: Tensor, mask: Tensor, held: Sequence[Tensor]) -> Tensor:
+        cache = DynamicCache()
+        cache.layers = [_LentLayer(*pair) for pair in zip(held[::2], held[1::2], strict=True)]
+        return _logits(model, tokens, position_ids=positions, attention_mask=mask, past_key_values=cache)
+
+    example, cache = _example(model, rows=3, length=4)
+    if any(type(layer) is not DynamicLayer for layer in cache.layers):
+        return None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        traced = torch.jit.trace(step, example, check_trace=False)  # type: ignore[no-untyped-call]
+    # A branch on a value, as in a mixture of experts or a dynamic RoPE, would be frozen.
+    branches = {Path(each.filename).parts[-2:] for each in caught if issubclass(each.category, torch.jit.TracerWarning)}
+
+    def replay(*arguments: Any) -> Tensor:
+        with torch.jit.optimized_execution(False):  # Fused operations would round differently.
+            logits: Tensor = traced(*arguments)
+        return logits
+
+    return replay if branches <= HARMLESS_BRANCHES else None
+
+
+def _agrees(traced: Step, model: PreTrainedModel, rows: int, length: int) -> bool:
+    example, cache = _example(model, rows, length)
+    return torch.equal(traced(*example), _logits(model, example[1], position_ids=example[2], past_key_values=cache))
+
+
+def _example(model: PreTrainedModel, rows: int, length: int) -> tuple[tuple[Any, ...], Any]:
+    """A step's arguments, and the model's own cache before that step."""
+    ids = torch.arange(rows * length).view(rows, length) % model.config.vocab_size
+    cache = models.forward(model, ids[:, :-1], use_cache=True).past_key_values
+    held = [
+        torch.nn.functional.pad(each, (0, 0, 0, 1)) for layer in cache.layers for each in (layer.keys, layer.values)
+    ]
+    positions, mask = torch.full((rows, 1), length - 1), torch.ones(rows, 1, 1, length, dtype=torch.bool)
+    return (weights(model), ids[:, -1:], positions, mask, tuple(held)), cache
+
+
+def _logits(model: PreTrainedModel, tokens: Tensor, **context: Any) -> Tensor:
+    logits: Tensor = models.forward(model, tokens, use_cache=True, logits_to_keep=1, **context).logits
+    return logits[:, -1]
+
+
+class _LentLayer(DynamicLayer):
+    """Fills the last place of tensors that are the caller's."""
+
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.keys, self.values = self._held = keys, values
+        self.is_initialized = True
+
+    def get_seq_length(self) -> int:
+        return self._held[0].shape[2] - 1
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        for held, states in zip(self._held, (key_states, value_states), strict=True):
+            held[:, :, -1:] = states
+        return self._held

@@ -13,7 +13,7 @@ from ablate.records.manifest import Manifest
 from ablate.records.run_folder import RESULTS, RunFolder
 from ablate.sweep.job import Job, Launcher
 from ablate.sweep.launch import LocalLauncher
-from ablate.sweep.mirror import Mirror
+from ablate.sweep.mirror import Mirror, is_wanted
 from ablate.sweep.plan import Plan
 from ablate.sweep.progress import Progress
 from ablate.terminal import tell
@@ -106,6 +106,9 @@ class Executor:
 @contextmanager
 def mirrored(out: Path, sweep: str) -> Iterator[None]:
     """Copy the sweep's runs to MLflow while the block runs, and its report once the block is over."""
+    if not is_wanted():
+        yield
+        return
     with closing(Mirror(out, sweep)) as mirror:
         yield
         if problem := mirror.finish():

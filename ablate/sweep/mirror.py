@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ablate import processes
+from ablate.errors import InputError, Origin
 
 DATABASE = "mlflow.db"
 SILENCE_SECONDS = 120
@@ -15,6 +16,12 @@ SILENCE_SECONDS = 120
 
 def users_tracking_uri() -> str | None:
     return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def is_wanted() -> bool:
+    if (choice := os.environ.get("ABLATE_MLFLOW") or "on") not in ("on", "off"):
+        raise InputError(f"should be on or off, but is {choice!r}.", Origin("ABLATE_MLFLOW"))
+    return choice == "on"
 
 
 class Mirror:

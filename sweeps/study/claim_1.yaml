@@ -10,8 +10,8 @@ across:
 seeds: 8
 margin: 0.05
 claims:
-  - title: 1a. Group normalisation is robust
-    finding: The paper finds that it works under both reward scales.
+  - title: 1a. Group normalisation beats none under both reward scales
+    finding: The paper calls it robust, because it works under both.
     expect:
       - {arm: group_mean+group_std, where: {tricks.reward_scale: false}, direction: higher}
       - {arm: group_mean+group_std, where: {tricks.reward_scale: true}, direction: higher}

@@ -12,6 +12,7 @@ claims:
     finding: The paper traces this to the aligned models' entropy and clip rate.
     expect:
       - {arm: clip_0.28, where: {kind: aligned}, direction: higher}
+      - {arm: clip_0.28, where: {kind: base}, direction: same}
       - {arm: clip_0.28, where: {kind: aligned}, minus: {kind: base}, direction: higher}
   - title: 5. At 0.20 the clipped tokens are connectives; at 0.28 they are fewer, and function words
     finding: The paper shows the 20 most clipped tokens. The list of connectives here is ours.

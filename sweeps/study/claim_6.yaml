@@ -14,4 +14,8 @@ claims:
   - title: 6. The best upper bound is higher for the smaller model
     finding: The paper finds 0.32 best at 4B, and 0.28 at 8B.
     expect:
+      - {arm: clip_0.32, where: {scale: small}, direction: higher}
+      - {arm: clip_0.32, against: clip_0.28, where: {scale: small}, direction: higher}
+      - {arm: clip_0.28, where: {scale: large}, direction: higher}
+      - {arm: clip_0.32, against: clip_0.28, where: {scale: large}, direction: lower}
       - {arm: clip_0.32, against: clip_0.28, where: {scale: small}, minus: {scale: large}, direction: higher}

@@ -11,4 +11,5 @@ claims:
     finding: The paper finds this at two difficulties.
     expect:
       - {arm: with_token_level_loss, where: {kind: base}, direction: higher}
+      - {arm: with_token_level_loss, where: {kind: aligned}, direction: lower}
       - {arm: with_token_level_loss, where: {kind: base}, minus: {kind: aligned}, direction: higher}

@@ -11,4 +11,5 @@ claims:
     finding: The paper finds a gain at 8k tokens, and little at 20k.
     expect:
       - {arm: with_overlong_filter, where: {rollout.max_tokens: 100%}, direction: higher}
+      - {arm: with_overlong_filter, where: {rollout.max_tokens: 250%}, direction: same}
       - {arm: with_overlong_filter, where: {rollout.max_tokens: 100%}, minus: {rollout.max_tokens: 250%}, direction: higher}

@@ -18,7 +18,7 @@ test-kills: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m kills $(ARGS)
 
 test-cluster: $(INSTALLED)
-	$(BIN)/pytest -m cluster $(ARGS)
+	$(BIN)/pytest -m cluster tests/scale/test_cluster.py $(ARGS)
 
 # The CPU build would spend most of a short run compiling its sampler.
 test-vllm: .venv-vllm/.installed

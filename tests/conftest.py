@@ -13,6 +13,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="module")
+def no_mlflow():
+    """For a module whose commands have nothing to do with it. Each would spend seconds on starting it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ABLATE_MLFLOW", "off")
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")

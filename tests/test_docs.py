@@ -50,11 +50,12 @@ def test_the_catalogue_page_is_what_make_docs_writes():
     assert page("catalogue") == catalogue.page()
 
 
-def test_the_example_plug_in_goes_from_an_empty_file_to_a_verdict(tmp_path):
+def test_the_example_plug_in_goes_from_an_empty_file_to_a_verdict(tmp_path, no_mlflow):
     write(tmp_path / "short.py", examples("plugins", "python")[0])
     write(tmp_path / "short.yaml", examples("plugins", "yaml")[0])
     done = cli("run", "short.yaml", *QUICK, "--seeds", 2, "--json", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+    assert not (tmp_path / "runs" / "mlflow.db").exists()
     (comparison,), (*_, (_, _, run_id)) = (
         json.loads(done.stdout)["comparisons"],
         load_manifest(tmp_path / "runs", "short").runs(),

@@ -26,7 +26,7 @@ from support import (
     write_rows,
 )
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("no_mlflow")]
 # `ray start` refuses a second node while Ray is held to loopback.
 NODES = """
 import sys

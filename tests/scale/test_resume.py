@@ -174,6 +174,7 @@ def test_two_commands_on_one_folder_make_each_run_once(calm, tmp_path):
 
 @pytest.mark.kills
 def test_max_hours_starts_no_new_run_and_lets_the_running_one_finish(calm, tmp_path):
-    done = cli(*calm[0], "--out", tmp_path, "--jobs", 1, "--max-hours", 1 / 3600, "--json")
+    limits = ["--jobs", 1, "--max-hours", 1 / 3600]
+    done = cli(*calm[0], "--out", tmp_path, *limits, "--json", env={"ABLATE_MLFLOW": "off"})
     assert [run["status"] for run in json.loads(done.stdout)["runs"]] == ["finished", "pending"]
     assert (done.returncode, "1 runs were not started" in done.stderr) == (0, True)

@@ -20,6 +20,7 @@ from ablate.tasks.dataset import load_dataset
 from ablate.train.models import load_model
 from support import TWO_ARMS, cli, numbers, plan_of, quick, setup_of, sums, write, write_rows
 
+pytestmark = pytest.mark.usefixtures("no_mlflow")
 SETTINGS = quick("eval.problems=32", "eval.temperature=0", "train.lr=2e-3")
 # The sizes in Qwen3-8B's config.json. Its card gives 8.2B parameters.
 QWEN3_8B = {

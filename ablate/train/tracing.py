@@ -30,7 +30,8 @@ def weights(model: PreTrainedModel) -> tuple[Tensor, ...]:
 def trace_step(model: PreTrainedModel) -> Step | None:
     """None unless the recording gives the model's own logits, to the bit."""
     is_tiny = model.device.type == "cpu" and model.num_parameters() <= MOST_PARAMETERS
-    if not is_tiny or models.cache_argument(model) != "past_key_values":
+    takes_the_mask = model.config._attn_implementation == "sdpa"  # Eager attention would add its booleans.
+    if not is_tiny or not takes_the_mask or models.cache_argument(model) != "past_key_values":
         return None
     try:
         traced = _record(model)
@@ -64,7 +65,10 @@ def _record(model: PreTrainedModel) -> Step | None:
 
 def _agrees(traced: Step, model: PreTrainedModel, rows: int, length: int) -> bool:
     example, cache = _example(model, rows, length)
-    return torch.equal(traced(*example), _logits(model, example[1], position_ids=example[2], past_key_values=cache))
+    _, tokens, positions, mask, _ = example
+    mask[1:, ..., 0] = False  # Every row but the first is padded.
+    own = _logits(model, tokens, position_ids=positions, attention_mask=mask[:, 0, 0].long(), past_key_values=cache)
+    return torch.equal(traced(*example), own)
 
 
 def _example(model: PreTrainedModel, rows: int, length: int) -> tuple[tuple[Any, ...], Any]:

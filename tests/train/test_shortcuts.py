@@ -131,6 +131,10 @@ def test_a_step_is_not_traced_where_a_later_one_would_take_another_path(tmp_path
     assert trace_step(load_model(save_tiny_model(tmp_path, architecture, **settings))) is None
 
 
+def test_eager_attention_is_not_traced():
+    assert trace_step(AutoModelForCausalLM.from_pretrained(LAB_MODEL, attn_implementation="eager")) is None
+
+
 @pytest.mark.parametrize("trick", sorted(catalogue().tricks))
 def test_rows_without_a_gradient_change_neither_loss_nor_gradient_nor_any_metric(trick):
     recipe, found = ablate.compose([trick]) if trick != "group_std" else ablate.compose("lite_ppo"), []

@@ -1,14 +1,15 @@
 """Whether the runs bear out what a sweep expected."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from ablate.analysis import statistics
 from ablate.analysis.contrasts import Contrast, Weighted, difference
 from ablate.analysis.runs import Run, by_arm
 from ablate.analysis.scoreboard import Scoreboard
-from ablate.analysis.statistics import ALPHA
+from ablate.analysis.statistics import ALPHA, Estimate
 from ablate.records.claims import Claim, Expectation, Place
-from ablate.records.manifest import Cell, Record, Trap, show
+from ablate.records.manifest import Cell, Record, Trap, cell_label, show
 
 Ruling = Literal["not testable in this profile", "contradicted", "no meaningful effect", "undecided", "supported"]
 UNTESTABLE: Ruling = "not testable in this profile"
@@ -62,26 +63,22 @@ def _check(board: Scoreboard, claim: Claim) -> CheckedClaim:
         None if sweep.profile in each.untestable else _contrast(each, own)
         for each, own in zip(claim.expect, cells, strict=True)
     ]
-    estimates = [each.estimate if each else None for each in contrasts]
-    differs = statistics.holm([each.p if each else None for each in estimates])
-    margins = zip(estimates, (each.margin for each in claim.expect), strict=True)
-    inside = statistics.holm([each.p_equivalent(margin) if each and margin else None for each, margin in margins])
-    checks = []
-    for n, (expected, contrast) in enumerate(zip(claim.expect, contrasts, strict=True)):
+    rulings, checks = _rulings(claim.expect, contrasts), []
+    for expected, quantity, own, contrast, verdict in zip(
+        claim.expect, quantities, cells, contrasts, rulings, strict=True
+    ):
         if contrast is None:
-            reason = expected.untestable.get(sweep.profile, "Its cells were not run.")
-            checks.append(Check(expected=expected, quantity=quantities[n], verdict=UNTESTABLE, reason=reason, cells=[]))
+            reason = expected.untestable.get(sweep.profile) or _missing(expected, own)
+            checks.append(Check(expected=expected, quantity=quantity, verdict=UNTESTABLE, reason=reason, cells=[]))
             continue
-        found = Effect(**contrast.summary())
-        verdict = _ruling(expected, found, *(p is not None and p < ALPHA for p in (differs[n], inside[n])))
-        apart = [
-            CellEffect(cell=own[0].variant.cell, **difference(own, theirs).summary())
-            for place in _places(expected)
-            for own, theirs in _pairs(expected, cells[n], place)
-        ]
-        facts = {"quantity": quantities[n], "verdict": verdict, "provisional": contrast.provisional, "cells": apart}
-        checks.append(Check.model_validate(vars(found) | facts | {"expected": expected}))
-    arms = {"", *(arm for each in claim.expect for arm in (each.arm, each.against))}
+        apart = [difference(*pair) for place in _places(expected) for pair in _pairs(expected, own, place)]
+        facts = {"expected": expected, "quantity": quantity, "verdict": verdict, "provisional": contrast.provisional}
+        if verdict != "contradicted" and (cell := _contrary_cell(expected, apart)):
+            facts |= {"verdict": "contradicted", "reason": f"It does not hold for {cell_label(cell)}."}
+        effects = [CellEffect(cell=_cell(each), **each.summary()) for each in apart]
+        checks.append(Check.model_validate(contrast.summary() | facts | {"cells": effects}))
+    # The traps of a whole cell, such as a ceiling, are filed under the baseline.
+    arms = {"", sweep.baseline, *(arm for each in claim.expect for arm in (each.arm, each.against))}
     return CheckedClaim(
         title=claim.title,
         finding=claim.finding,
@@ -95,14 +92,41 @@ def _check(board: Scoreboard, claim: Claim) -> CheckedClaim:
     )
 
 
-def _ruling(expected: Expectation, found: Effect, differs: bool, is_inside: bool) -> Ruling:
+def _rulings(family: Sequence[Expectation], contrasts: Sequence[Contrast | None]) -> list[Ruling]:
+    estimates = [each.estimate if each else None for each in contrasts]
+    adjusted = statistics.corrected(estimates, (each.margin for each in family))
+    return [
+        _ruling(expected, estimate, *(p is not None and p < ALPHA for p in both))
+        for expected, estimate, both in zip(family, estimates, adjusted, strict=True)
+    ]
+
+
+def _ruling(expected: Expectation, found: Estimate | None, differs: bool, is_inside: bool) -> Ruling:
     if is_inside:
         return "supported" if expected.direction == "same" else "no meaningful effect"
-    if not differs or found.low is None or found.high is None:
+    if not differs or found is None:
         return "undecided"
+    low, high = found.interval
     if expected.direction == "same":  # An effect that is not 0 may still be too small to matter.
-        return "contradicted" if max(found.low, -found.high) > (expected.margin or 0) else "undecided"
-    return "supported" if (found.low > 0) == (expected.direction == "higher") else "contradicted"
+        return "contradicted" if max(low, -high) > (expected.margin or 0) else "undecided"
+    return "supported" if (low > 0) == (expected.direction == "higher") else "contradicted"
+
+
+def _contrary_cell(expected: Expectation, apart: list[Contrast]) -> Cell | None:
+    """A mean over cells could hide one that goes the other way. Those tests have a correction of their own."""
+    if expected.minus or len(apart) < 2:
+        return None
+    rulings = zip(apart, _rulings([expected] * len(apart), apart), strict=True)
+    return next((_cell(each) for each, ruling in rulings if ruling == "contradicted"), None)
+
+
+def _cell(contrast: Contrast) -> Cell:
+    return contrast.parts[0][1][0].variant.cell
+
+
+def _missing(expected: Expectation, cells: list[Arms]) -> str:
+    place = next(each for each in _places(expected) if not _pairs(expected, cells, each))
+    return f"These arms were not run{f' with {cell_label(place)}' if place else ''}."
 
 
 def _contrast(expected: Expectation, cells: list[Arms]) -> Contrast | None:

@@ -1,6 +1,7 @@
 """Everything that is known about a sweep."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ class Findings:
     scoreboard: Scoreboard | None = None
     """If the sweep has claims."""
 
-    @property
+    @cached_property
     def claims(self) -> list[CheckedClaim]:
         return check_claims(self.scoreboard) if self.scoreboard else []
 

@@ -7,7 +7,7 @@ from typing import Self
 
 from pydantic import FiniteFloat, ValidationError, model_validator
 
-from ablate.analysis.runs import Metrics, Run, over_steps
+from ablate.analysis.runs import EVALUATED, Metrics, Run, mean_of, over_steps
 from ablate.errors import InputError, Origin
 from ablate.records import files
 from ablate.records.claims import Expectation
@@ -52,15 +52,16 @@ def scoreboard(manifest: Manifest, runs: list[Run], traps: list[Trap], out: Path
 
 
 def read_scoreboards(path: Path) -> list[Scoreboard]:
-    boards: dict[str, Scoreboard] = {}
+    boards: dict[tuple[str, str], Scoreboard] = {}
     for line, content in files.read_written_lines(path):
         try:
             board = Scoreboard.model_validate(content)
         except ValidationError as error:
             field = ".".join(map(str, error.errors()[0]["loc"])) or "the line"
             raise InputError(f"{field}: {explain(error)}", Origin(str(path), line)) from None
-        if boards.setdefault(board.sweep.name, board) is not board:
-            raise InputError(f"the sweep {board.sweep.name} is here twice. Keep one.", Origin(str(path), line))
+        name, profile = board.sweep.name, board.sweep.profile
+        if boards.setdefault((name, profile), board) is not board:
+            raise InputError(f"the sweep {name} is here twice under {profile}. Keep one.", Origin(str(path), line))
     return list(boards.values())
 
 
@@ -75,9 +76,18 @@ def _measured(run: Run, asked: Expectation, out: Path) -> float | None:
     if asked.clipped_words:
         return _share_of_clipped(RunFolder(out, run.id), {word.casefold() for word in asked.clipped_words})
     if asked.measure == "drawdown":
-        curve = list(run.curve(metric).values())
-        return max((peak - value for peak, value in zip(accumulate(curve, max), curve, strict=True)), default=None)
-    return over_steps([run], metric) if asked.measure == "mean" else run.score_of(metric)
+        return _drawdown(run, metric)
+    if asked.measure == "mean":
+        return mean_of(run.curve(metric).values()) if metric.startswith(EVALUATED) else over_steps([run], metric)
+    return run.score_of(metric)
+
+
+def _drawdown(run: Run, metric: str) -> float | None:
+    sign = -1 if metric == run.criterion.metric and run.criterion.goal == "min" else 1
+    curve = [sign * value for value in run.curve(metric).values()]
+    if run.collapsed:  # Its curve may be flat, and yet nothing is less steady. Only a share has a known floor.
+        return max(curve) if curve and sign > 0 and 0 <= min(curve) <= max(curve) <= 1 else None
+    return max((peak - value for peak, value in zip(accumulate(curve, max), curve, strict=True)), default=None)
 
 
 def _share_of_clipped(folder: RunFolder, words: set[str]) -> float | None:

@@ -1,7 +1,7 @@
 """Tests on one score for each training seed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,6 +66,16 @@ def holm(p_values: Sequence[float | None]) -> list[float | None]:
     for rank, (p, index) in enumerate(ranked):
         adjusted[index] = floor = max(floor, min(1.0, p * (len(ranked) - rank)))
     return adjusted
+
+
+def corrected(
+    estimates: Sequence[Estimate | None], margins: Iterable[float | None]
+) -> list[tuple[float | None, float | None]]:
+    """The p of each one's difference from 0, and of its lying inside its margin. Each kind gets Holm's correction."""
+    differs = holm([each.p if each else None for each in estimates])
+    bounded = zip(estimates, margins, strict=False)
+    inside = holm([each.p_equivalent(margin) if each and margin else None for each, margin in bounded])
+    return list(zip(differs, inside, strict=True))
 
 
 def _varies(scores: Sequence[float]) -> bool:

@@ -25,6 +25,7 @@ def find_traps(manifest: Manifest, runs: list[Run], comparisons: list[Comparison
         for arm, own in arms.items():
             foreseen = [trap.message for trap in manifest.traps if (trap.arm, trap.cell) == (arm, own[0].variant.cell)]
             found += [(own, each) for each in (_inert(own, foreseen), _grader_faults(own), _no_signal(own))]
+            found += [(own, _ended_early(own))]
             found += [(own, _collapse(own))] if own[0].variant.role != "random_reward" else []
             found += [(own, _no_room(own))] if arm == manifest.baseline else []
     for (own, theirs), comparison in zip(pairs(runs, manifest.baseline), comparisons, strict=True):
@@ -53,6 +54,13 @@ def _inert(runs: list[Run], foreseen: list[str]) -> Found:
 def _no_signal(runs: list[Run]) -> Found:
     if over_steps(runs, "groups/no_signal") == 1:
         yield "no_signal", "No group ever held two different scores. Do the model, the data and the length limit fit?"
+
+
+def _ended_early(runs: list[Run]) -> Found:
+    mends = {"starved": "Use data with more mixed groups, or raise max_rounds.", "diverged": "Try a lower train.lr."}
+    for status, mend in mends.items():
+        if count := sum(run.outcome.status == status for run in runs):
+            yield status, f"{count} of {len(runs)} runs {status}, so their scores are carried forward. {mend}"
 
 
 def _grader_faults(runs: list[Run]) -> Found:

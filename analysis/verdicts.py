@@ -1,6 +1,7 @@
 """From contrasts to verdicts, with the correction for making several."""
 
 from dataclasses import dataclass
+from itertools import repeat
 from math import sqrt
 from statistics import fmean
 from typing import Any, Literal
@@ -80,12 +81,9 @@ class Verdicts:
 
 
 def judge(estimates: list[Estimate | None], criterion: Criterion) -> list[dict[str, Any]]:
-    """The verdicts of one family. Tests of difference and of equivalence each get Holm's correction."""
-    margin = criterion.margin
-    differs = statistics.holm([each.p if each else None for each in estimates])
-    inside = statistics.holm([each.p_equivalent(margin) if each and margin else None for each in estimates])
-    judgements = []
-    for estimate, p_differs, p_inside in zip(estimates, differs, inside, strict=True):
+    """The verdicts of one family."""
+    judgements, adjusted = [], statistics.corrected(estimates, repeat(criterion.margin))
+    for estimate, (p_differs, p_inside) in zip(estimates, adjusted, strict=True):
         verdict: Verdict = "inconclusive"
         if p_inside is not None and p_inside < ALPHA:
             verdict = "equivalent"

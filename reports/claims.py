@@ -8,7 +8,7 @@ from ablate.analysis.scoreboard import Scoreboard, encoded, read_scoreboards
 from ablate.analysis.verdicts import Comparison, decide
 from ablate.errors import InputError
 from ablate.records import files
-from ablate.records.manifest import CLAIMS_HTML, REPORT_HTML, SCORES, cell_label
+from ablate.records.manifest import CLAIMS_HTML, REPORT_HTML, SCORES, Manifest, Trap, cell_label
 from ablate.reports import wording
 from ablate.reports.exports import Figure, Table
 from ablate.reports.rendering import render
@@ -44,6 +44,7 @@ def write_claims(boards: list[Scoreboard], folder: Path) -> Path:
         sweep={"name": "claims"},
         overview=overview(claims),
         claims=[(claim, details(claim)) for claim in claims],
+        commands={(board.sweep.name, board.sweep.profile): board.sweep.command for board in boards},
         guide=guide(boards),
         links={name: f"{quote(name)}/{REPORT_HTML}" for name in reports},
         profiles=list(dict.fromkeys(board.sweep.profile for board in boards)),
@@ -54,8 +55,15 @@ def write_claims(boards: list[Scoreboard], folder: Path) -> Path:
 
 
 def overview(claims: list[CheckedClaim]) -> Table:
+    has_several_profiles = len({each.profile for each in claims}) > 1
     rows = [
-        {"Claim": each.title, "Verdict": wording.label(each), "Traps": Figure(len(each.traps) or "")} for each in claims
+        {
+            "Claim": each.title,
+            "Profile": each.profile * has_several_profiles,
+            "Verdict": wording.label(each),
+            "Traps": _kinds(each.traps),
+        }
+        for each in claims
     ]
     return Table.of("claims", rows)
 
@@ -66,9 +74,10 @@ def details(claim: CheckedClaim) -> Table:
     for check in claim.checks:
         expected, only = check.expected, check.cells[0].cell if len(check.cells) == 1 else None
         where = cell_label(only or expected.where) or ("all cells" if len(check.cells) > 1 else "")
-        where += f", minus {cell_label(expected.minus)}" if expected.minus else ""
+        where += f", minus that for {cell_label(expected.minus)}" if expected.minus else ""
         verdict = f"{wording.label(check)}. {check.reason}" if check.reason else wording.label(check)
-        rows.append({"Expected": _expected(check), "Where": where, **_figures(check), "Verdict": verdict})
+        outcome = {**_figures(check), "Margin": Figure(expected.margin or ""), "Verdict": verdict}
+        rows.append({"Expected": _expected(check), "Where": where, **outcome})
         rows += [{"Where": cell_label(each.cell), **_figures(each)} for each in check.cells if only is None]
     return Table.of(claim.title, rows)
 
@@ -85,21 +94,31 @@ def guide(boards: list[Scoreboard]) -> Table:
         for change, found in by_arm.items():
             if any(each.verdict != "inconclusive" for each in found):
                 about = {"Change": change, "Sweep": sweep.name, "Profile": sweep.profile * has_several_profiles}
-                rows.append(about | {advice: _settings(found, verdict) for verdict, advice in ADVICE.items()})
+                rows.append(about | {advice: _settings(found, verdict, sweep) for verdict, advice in ADVICE.items()})
     return Table.of("guide", rows)
 
 
-def _settings(found: list[Comparison], verdict: str) -> str:
-    return "\n".join(
-        (cell_label(each.cell) or "as run") + " (provisional)" * each.provisional
-        for each in found
-        if each.verdict == verdict
-    )
+def _settings(found: list[Comparison], verdict: str, sweep: Manifest) -> str:
+    lines = []
+    for each in found:
+        if each.verdict == verdict:
+            arms = (each.arm, each.baseline, sweep.baseline)
+            traps = _kinds([trap for trap in sweep.traps if trap.arm in arms and trap.cell == each.cell])
+            doubts = ", ".join(filter(None, ["provisional" * each.provisional, traps]))
+            lines.append((cell_label(each.cell) or "as run") + f" ({doubts})" * bool(doubts))
+    return "\n".join(lines)
+
+
+def _kinds(traps: list[Trap]) -> str:
+    return ", ".join(dict.fromkeys(trap.kind for trap in traps))
 
 
 def _expected(check: Check) -> str:
     expected = check.expected
-    relation = {"higher": "above", "lower": "below", "same": f"within {expected.margin} of"}[expected.direction]
+    if expected.minus:
+        relation = "the same" if expected.direction == "same" else expected.direction
+        return f"The effect of {expected.arm} against {expected.against} on {check.quantity} is {relation} here"
+    relation = {"higher": "above", "lower": "below", "same": "the same as"}[expected.direction]
     return f"{expected.arm} {relation} {expected.against} in {check.quantity}"
 
 

@@ -171,12 +171,7 @@ def compare(
     from ablate.cli import comparison
 
     if file and comparison.holds_claims(file):
-        own = [each for each in context.command.params if each.name not in ("file", "name", "out", "as_json")]
-        if given := [
-            each.opts[0] for each in own if (context.params[str(each.name)] or None) != (each.default or None)
-        ]:
-            raise InputError(f"{file} holds its sweeps' own designs and criteria, so {given[0]} does not apply.")
-        comparison.check_claims_again(file, name, out, as_json=as_json)
+        comparison.check_claims_again(context, file, name, out, as_json=as_json)
         return
     if not baseline:
         raise InputError("give --baseline, the arm that the others are compared with.")

@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import typer
+
 from ablate.analysis import outside
 from ablate.analysis.claims import check_claims
 from ablate.analysis.findings import Findings
@@ -48,7 +50,11 @@ def holds_claims(path: Path) -> bool:
     return False
 
 
-def check_claims_again(path: Path, name: str | None, out: Path, *, as_json: bool) -> None:
+def check_claims_again(context: typer.Context, path: Path, name: str | None, out: Path, *, as_json: bool) -> None:
+    for flag in context.command.params:
+        is_given = (context.params[str(flag.name)] or None) != (flag.default or None)
+        if is_given and flag.name not in ("file", "name", "out", "as_json"):
+            raise InputError(f"{path} holds its sweeps' own designs and criteria, so {flag.opts[0]} does not apply.")
     boards = read_scoreboards(path)
     page = write_claims(boards, out / _free_name(name, path.stem, out))
     claims = [claim for board in boards for claim in check_claims(board)]

@@ -30,10 +30,11 @@ def print_verdicts(sweeps: list[Findings], out: Path, *, as_json: bool) -> None:
 
 
 def print_claims(claims: list[CheckedClaim], page: Path) -> None:
-    from ablate.reports import wording
+    from ablate.reports.claims import overview
 
+    table = overview(claims)
     say()
-    say_table(("claim", "verdict"), ((each.title, wording.label(each)) for each in claims))
+    say_table([heading.lower() for heading in table.headings], table.rows)
     say(f"\nClaims: {page}")
 
 

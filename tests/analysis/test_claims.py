@@ -9,7 +9,8 @@ from ablate.analysis.findings import analyse
 from ablate.analysis.scoreboard import read_scoreboards
 from ablate.api import report
 from ablate.errors import InputError
-from support import TWO_ARMS, cli, made_up, plan_of, store_run, stored_sweep
+from ablate.reports.claims import guide, overview
+from support import TWO_ARMS, cli, made_up, plan_of, store_run, stored_sweep, write
 
 SWEEP = "seeds: 4\nmargin: 0.05\nacross: {kind: [base, aligned]}\n" + TWO_ARMS
 NOISE = np.random.RandomState(0).normal(0, 0.005, (2, 2, 4))
@@ -64,6 +65,46 @@ def test_a_claim_needs_every_part_and_its_parts_share_a_correction(tmp_path):
     assert (alone.verdict, among_others.checks[0].verdict) == ("supported", "undecided")
 
 
+@pytest.mark.parametrize(
+    ("effects", "direction"), [([-0.1, 0.4], "higher"), ([-0.15, 0.15], "higher"), ([-0.1, 0.1], "same")]
+)
+def test_a_mean_over_cells_does_not_hide_one_that_goes_the_other_way(tmp_path, effects, direction):
+    (check,) = checked(tmp_path, effects, f"{{arm: centred, direction: {direction}}}").checks
+    assert (check.verdict, check.reason) == ("contradicted", "It does not hold for kind=base.")
+    assert checked(tmp_path, [-0.01, 0.4], "{arm: centred, direction: higher}").verdict == "supported"
+
+
+def test_a_claim_and_the_guide_show_the_traps_of_the_baseline_and_of_runs_that_ended_early(tmp_path):
+    text = claiming("{arm: third, against: centred, direction: higher}").replace(
+        "claims", "  third: {tricks: [batch_mean]}\nclaims"
+    )
+    high = [0.96, 0.97, 0.98, 0.97]
+    manifest = stored_sweep(tmp_path, text, dict.fromkeys(("plain", "centred", "third"), high))
+    starved = next(run_id for variant, _, run_id in manifest.runs() if variant.arm == "third")
+    store_run(tmp_path, starved, {0: {"eval/accuracy": 0.2}, 1: {"eval/accuracy": 0.96}}, status="starved")
+    findings = analyse(manifest, tmp_path)
+    assert overview(findings.claims).rows == [["It holds", "no meaningful effect", "ceiling, starved"]]
+    assert "kind=base (ceiling, starved)\nkind=aligned (ceiling)" in guide([findings.scoreboard]).rows[1]
+
+
+@pytest.mark.parametrize(
+    ("goal", "status", "values", "expected"),
+    [
+        ("max", "diverged", [0.2], [0.2, 0.2]),
+        ("max", "diverged", [0.2, 0.7], [0.7, 0.3]),
+        ("max", "starved", [0.2, 0.7], [0, 0.6]),
+        ("min", "diverged", [0.7, 0.2], [None, 0.6]),
+        ("min", "finished", [0.9, 0.2, 0.3, 0.1, 0.0], [0.1, 0.3]),
+    ],
+)
+def test_neither_drawdown_nor_mean_flatters_a_run_that_ended_early(tmp_path, goal, status, values, expected):
+    asked = (f"{{arm: centred, direction: lower, measure: {each}}}" for each in ("drawdown", "mean"))
+    manifest = stored_sweep(tmp_path, f"goal: {goal}\n" + claiming(*asked), SCORES)
+    store_run(tmp_path, manifest.runs()[0][2], {n: {"eval/accuracy": x} for n, x in enumerate(values)}, status=status)
+    _, *measured = analyse(manifest, tmp_path).scoreboard.scores.values()
+    assert [scores[0] for scores in measured] == pytest.approx(expected)
+
+
 def test_what_cannot_be_tested_says_why(tmp_path):
     asked = [
         "{arm: centred, direction: higher, untestable: {lab: Too small.}}",
@@ -71,7 +112,7 @@ def test_what_cannot_be_tested_says_why(tmp_path):
         "{arm: centred, direction: higher, untestable: {paper: Too large.}}",
     ]
     claim = checked(tmp_path, [0.2, 0.2], *asked, overrides=["across.kind=base"])
-    assert [each.reason for each in claim.checks] == ["Too small.", "Its cells were not run.", ""]
+    assert [each.reason for each in claim.checks] == ["Too small.", "These arms were not run with kind=aligned.", ""]
     assert (claim.verdict, claim.checks[2].verdict) == ("not testable in this profile", "supported")
 
 
@@ -103,6 +144,16 @@ def test_compare_gives_the_claims_again_from_the_scores_alone(tmp_path):
     assert "--margin does not apply" in cli("compare", kept, "--margin", 0.1).stderr
 
 
+def test_the_scores_of_one_sweep_under_two_profiles_can_be_joined(tmp_path):
+    report(stored_sweep(tmp_path, claiming("{arm: centred, direction: higher}"), SCORES), tmp_path)
+    line = (tmp_path / "scores.jsonl").read_text()
+    boards = read_scoreboards(write(tmp_path / "both.jsonl", line + line.replace('"lab"', '"paper"')))
+    assert [row[1] for row in overview([each for board in boards for each in check_claims(board)]).rows] == [
+        "lab",
+        "paper",
+    ]
+
+
 def test_a_sweep_that_drops_its_claims_leaves_the_page(tmp_path):
     for text, count in ((claiming("{arm: centred, direction: higher}"), 1), (SWEEP, 0)):
         report(stored_sweep(tmp_path, text, SCORES), tmp_path)
@@ -112,7 +163,7 @@ def test_a_sweep_that_drops_its_claims_leaves_the_page(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda text: text * 2, "2: the sweep sweep is here twice"),
+        (lambda text: text * 2, "2: the sweep sweep is here twice under lab"),
         (lambda text: text.replace("[0.5, ", "["), "one score for each run"),
         (lambda text: text.replace("[0.5, ", "[NaN, "), "finite"),
         (lambda text: text[:-9], "damaged"),

@@ -104,6 +104,8 @@ class TorchLearner:
         weights = recipe.weights(**minibatch.inputs())
         useful = rows_with_a_gradient(recipe, minibatch.advantages, weights)
         done = self._descend("the", self._optimizer, loss, minibatch, weights, useful, lr)
+        if not minibatch.is_fresh:  # Only then do both sides have the same weights.
+            return done
         total, count = map(
             sum, zip(*self._world.gather((float(torch.cat(gaps).sum()), sum(map(len, gaps)))), strict=True)
         )

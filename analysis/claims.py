@@ -63,20 +63,23 @@ def _check(board: Scoreboard, claim: Claim) -> CheckedClaim:
         None if sweep.profile in each.untestable else _contrast(each, own)
         for each, own in zip(claim.expect, cells, strict=True)
     ]
-    rulings, checks = _rulings(claim.expect, contrasts), []
-    for expected, quantity, own, contrast, verdict in zip(
-        claim.expect, quantities, cells, contrasts, rulings, strict=True
-    ):
+    apart = [
+        [difference(*pair) for place in _places(each) for pair in _pairs(each, own, place)] if contrast else []
+        for each, own, contrast in zip(claim.expect, cells, contrasts, strict=True)
+    ]
+    rulings, contrary = _rulings(claim.expect, contrasts), _contrary_cells(claim.expect, contrasts, apart)
+    checks = []
+    for n, (expected, contrast) in enumerate(zip(claim.expect, contrasts, strict=True)):
         if contrast is None:
-            reason = expected.untestable.get(sweep.profile) or _missing(expected, own)
-            checks.append(Check(expected=expected, quantity=quantity, verdict=UNTESTABLE, reason=reason, cells=[]))
+            reason = expected.untestable.get(sweep.profile) or _missing(expected, cells[n])
+            checks.append(Check(expected=expected, quantity=quantities[n], verdict=UNTESTABLE, reason=reason, cells=[]))
             continue
-        apart = [difference(*pair) for place in _places(expected) for pair in _pairs(expected, own, place)]
-        facts = {"expected": expected, "quantity": quantity, "verdict": verdict, "provisional": contrast.provisional}
-        if verdict != "contradicted" and (cell := _contrary_cell(expected, apart)):
-            facts |= {"verdict": "contradicted", "reason": f"It does not hold for {cell_label(cell)}."}
-        effects = [CellEffect(cell=_cell(each), **each.summary()) for each in apart]
-        checks.append(Check.model_validate(contrast.summary() | facts | {"cells": effects}))
+        facts: dict[str, object] = {"expected": expected, "quantity": quantities[n], "verdict": rulings[n]}
+        if n in contrary and rulings[n] != "contradicted":
+            facts |= {"verdict": "contradicted", "reason": f"It does not hold for {cell_label(contrary[n])}."}
+        effects = [CellEffect(cell=_cell(each), **each.summary()) for each in apart[n]]
+        facts |= {"provisional": contrast.provisional, "cells": effects}
+        checks.append(Check.model_validate(facts | contrast.summary()))
     # The traps of a whole cell, such as a ceiling, are filed under the baseline.
     arms = {"", sweep.baseline, *(arm for each in claim.expect for arm in (each.arm, each.against))}
     return CheckedClaim(
@@ -112,12 +115,17 @@ def _ruling(expected: Expectation, found: Estimate | None, differs: bool, is_ins
     return "supported" if (low > 0) == (expected.direction == "higher") else "contradicted"
 
 
-def _contrary_cell(expected: Expectation, apart: list[Contrast]) -> Cell | None:
-    """A mean over cells could hide one that goes the other way. Those tests have a correction of their own."""
-    if expected.minus or len(apart) < 2:
-        return None
-    rulings = zip(apart, _rulings([expected] * len(apart), apart), strict=True)
-    return next((_cell(each) for each, ruling in rulings if ruling == "contradicted"), None)
+def _contrary_cells(
+    family: list[Expectation], contrasts: list[Contrast | None], apart: list[list[Contrast]]
+) -> dict[int, Cell]:
+    """By expectation, a cell that goes the other way, which their mean could hide.
+
+    Each is one more chance to contradict the claim, so the correction runs over them all and its expectations.
+    """
+    pooled = [(n, each) for n, own in enumerate(apart) if len(own) > 1 and not family[n].minus for each in own]
+    rulings = _rulings([*(family[n] for n, _ in pooled), *family], [*(each for _, each in pooled), *contrasts])
+    found = [(n, _cell(each)) for (n, each), ruling in zip(pooled, rulings, strict=False) if ruling == "contradicted"]
+    return dict(reversed(found))
 
 
 def _cell(contrast: Contrast) -> Cell:

@@ -74,6 +74,13 @@ def test_a_mean_over_cells_does_not_hide_one_that_goes_the_other_way(tmp_path, e
     assert checked(tmp_path, [-0.01, 0.4], "{arm: centred, direction: higher}").verdict == "supported"
 
 
+def test_a_contrary_cell_is_corrected_for_all_the_tests_of_its_claim(tmp_path):
+    asked, noise = "{arm: centred, direction: higher}", np.tile([-0.1, 0.1], (2, 2, 2))
+    alone, among_others = (checked(tmp_path, [-0.28, 0.28], *[asked] * n, noise=noise) for n in (1, 2))
+    assert 0.05 / 6 < alone.checks[0].cells[0].p < 0.05 / 3
+    assert (alone.verdict, among_others.verdict) == ("contradicted", "undecided")
+
+
 def test_a_claim_and_the_guide_show_the_traps_of_the_baseline_and_of_runs_that_ended_early(tmp_path):
     text = claiming("{arm: third, against: centred, direction: higher}").replace(
         "claims", "  third: {tricks: [batch_mean]}\nclaims"

@@ -11,7 +11,7 @@ from ablate.analysis.runs import EVALUATED, Metrics, Run, mean_of, over_steps
 from ablate.errors import InputError, Origin
 from ablate.records import files
 from ablate.records.claims import Expectation
-from ablate.records.manifest import Manifest, Record, Trap
+from ablate.records.manifest import Manifest, Record, Trap, label_in
 from ablate.records.run_folder import Outcome, RunFolder
 from ablate.values import explain
 
@@ -29,6 +29,10 @@ class Scoreboard(Record):
         counts = {len(each) for variant in sweep.variants for each in (variant.run_ids, variant.seeds or sweep.seeds)}
         if counts != {len(sweep.seeds)} or any(len(self.scores.get(name, ())) != len(sweep.runs()) for name in wanted):
             raise ValueError("it does not have one score for each run.")
+        arms = {(each.arm, repr(each.cell)) for each in sweep.variants}
+        for each in sweep.variants:
+            if (other := each.against or sweep.baseline, repr(each.cell)) not in arms:
+                raise ValueError(f"{label_in(each.arm, each.cell)} is compared with {other!r}, which is not there.")
         return self
 
     def runs(self, quantity: str) -> list[Run]:

@@ -44,9 +44,10 @@ def compare(
 
 
 def holds_claims(path: Path) -> bool:
-    """Whether it is a scores.jsonl that `ablate run` wrote."""
+    """Whether it is a scores.jsonl that `ablate run` wrote, even if a tool has since reordered its keys."""
     with suppress(OSError), path.open("rb") as file:
-        return bool(re.match(rb'[^{]{0,9}\{"format_version": \d+, "sweep": \{', file.read(64)))
+        start = file.read(2**20)
+        return all(key in start for key in (b'"sweep"', b'"evaluation_steps"', b'"run_ids"'))
     return False
 
 

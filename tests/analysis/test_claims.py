@@ -144,7 +144,8 @@ def test_compare_gives_the_claims_again_from_the_scores_alone(tmp_path):
     sweeps = [stored_sweep(tmp_path, f"name: {name}\n{text}", SCORES | {"noise": SCORES["plain"]}) for name in "ab"]
     claims = [claim for each in sweeps for claim in report(each, tmp_path).summary()["claims"]]
     kept = tmp_path / "kept.jsonl"
-    kept.write_bytes(b"\xef\xbb\xbf" + (tmp_path / "scores.jsonl").read_bytes().replace(b"\n", b"\r\n\r\n").strip())
+    lines = [json.loads(line) for line in (tmp_path / "scores.jsonl").read_text().splitlines()]
+    kept.write_bytes(b"\xef\xbb\xbf" + "\r\n\r\n".join(json.dumps(each, sort_keys=True) for each in lines).encode())
     done = cli("compare", kept, "--json", "--out", tmp_path / "new")
     assert json.loads(done.stdout)["claims"] == claims != []
     assert "It holds" in (tmp_path / "new" / "kept-compared" / "claims.html").read_text()
@@ -173,6 +174,7 @@ def test_a_sweep_that_drops_its_claims_leaves_the_page(tmp_path):
         (lambda text: text * 2, "2: the sweep sweep is here twice under lab"),
         (lambda text: text.replace("[0.5, ", "["), "one score for each run"),
         (lambda text: text.replace("[0.5, ", "[NaN, "), "finite"),
+        (lambda text: text.replace('"aligned"', '"Aligned"', 1), "compared with 'plain', which is not there"),
         (lambda text: text[:-9], "damaged"),
     ],
 )

@@ -14,7 +14,7 @@ from ablate.reports.exports import Figure, Table
 from ablate.reports.rendering import render
 from ablate.terminal import tell
 
-ADVICE = {"helps": "Use it", "hurts": "Avoid it", "equivalent": "No difference", "inconclusive": "Undecided"}
+ADVICE = {"helps": "Use it", "hurts": "Avoid it", "equivalent": "No difference"}
 
 
 def update_claims(board: Scoreboard | None, name: str, out: Path) -> None:
@@ -74,7 +74,8 @@ def details(claim: CheckedClaim) -> Table:
     for check in claim.checks:
         expected, only = check.expected, check.cells[0].cell if len(check.cells) == 1 else None
         where = cell_label(only or expected.where) or ("all cells" if len(check.cells) > 1 else "")
-        where += f", minus that for {cell_label(expected.minus)}" if expected.minus else ""
+        if expected.minus:
+            where = f"for {where} {'as' if expected.direction == 'same' else 'than'} for {cell_label(expected.minus)}"
         verdict = f"{wording.label(check)}. {check.reason}" if check.reason else wording.label(check)
         outcome = {**_figures(check), "Margin": Figure(expected.margin or ""), "Verdict": verdict}
         rows.append({"Expected": _expected(check), "Where": where, **outcome})
@@ -83,30 +84,34 @@ def details(claim: CheckedClaim) -> Table:
 
 
 def guide(boards: list[Scoreboard]) -> Table:
-    """A row for each arm with a verdict somewhere, by its sweep's own metric and correction."""
-    rows, has_several_profiles = [], len({board.sweep.profile for board in boards}) > 1
+    """A row for each arm and verdict, by its sweep's own metric and correction. What to use comes first."""
+    settings: dict[tuple[str, str, str, str], list[str]] = {}
     for board in boards:
         sweep = board.sweep
-        by_arm: dict[str, list[Comparison]] = {}
         for each in decide(sweep, board.runs(sweep.criterion.metric)).comparisons:
-            if each.role == "arm":
-                by_arm.setdefault(f"{each.arm}, against {each.baseline}", []).append(each)
-        for change, found in by_arm.items():
-            if any(each.verdict != "inconclusive" for each in found):
-                about = {"Change": change, "Sweep": sweep.name, "Profile": sweep.profile * has_several_profiles}
-                rows.append(about | {advice: _settings(found, verdict, sweep) for verdict, advice in ADVICE.items()})
+            if each.role == "arm" and each.verdict in ADVICE:
+                key = (each.verdict, f"{each.arm}, against {each.baseline}", sweep.name, sweep.profile)
+                settings.setdefault(key, []).append(_setting(each, sweep))
+    has_several_profiles = len({board.sweep.profile for board in boards}) > 1
+    rows = [
+        {
+            "Advice": advice,
+            "Change": change,
+            "Where": "\n".join(lines),
+            "Sweep": f"{name} ({profile})" if has_several_profiles else name,
+        }
+        for wanted, advice in ADVICE.items()
+        for (verdict, change, name, profile), lines in settings.items()
+        if verdict == wanted
+    ]
     return Table.of("guide", rows)
 
 
-def _settings(found: list[Comparison], verdict: str, sweep: Manifest) -> str:
-    lines = []
-    for each in found:
-        if each.verdict == verdict:
-            arms = (each.arm, each.baseline, sweep.baseline)
-            traps = _kinds([trap for trap in sweep.traps if trap.arm in arms and trap.cell == each.cell])
-            doubts = ", ".join(filter(None, ["provisional" * each.provisional, traps]))
-            lines.append((cell_label(each.cell) or "as run") + f" ({doubts})" * bool(doubts))
-    return "\n".join(lines)
+def _setting(found: Comparison, sweep: Manifest) -> str:
+    arms = (found.arm, found.baseline, sweep.baseline)
+    traps = _kinds([trap for trap in sweep.traps if trap.arm in arms and trap.cell == found.cell])
+    doubts = ", ".join(filter(None, ["provisional" * found.provisional, traps]))
+    return (cell_label(found.cell) or "as run") + f" ({doubts})" * bool(doubts)
 
 
 def _kinds(traps: list[Trap]) -> str:
@@ -117,7 +122,7 @@ def _expected(check: Check) -> str:
     expected = check.expected
     if expected.minus:
         relation = "the same" if expected.direction == "same" else expected.direction
-        return f"The effect of {expected.arm} against {expected.against} on {check.quantity} is {relation} here"
+        return f"The effect of {expected.arm} against {expected.against} on {check.quantity} is {relation}"
     relation = {"higher": "above", "lower": "below", "same": "the same as"}[expected.direction]
     return f"{expected.arm} {relation} {expected.against} in {check.quantity}"
 

@@ -91,7 +91,7 @@ def test_a_claim_and_the_guide_show_the_traps_of_the_baseline_and_of_runs_that_e
     store_run(tmp_path, starved, {0: {"eval/accuracy": 0.2}, 1: {"eval/accuracy": 0.96}}, status="starved")
     findings = analyse(manifest, tmp_path)
     assert overview(findings.claims).rows == [["It holds", "no meaningful effect", "ceiling, starved"]]
-    assert "kind=base (ceiling, starved)\nkind=aligned (ceiling)" in guide([findings.scoreboard]).rows[1]
+    assert guide([findings.scoreboard]).rows[1][2] == "kind=base (ceiling, starved)\nkind=aligned (ceiling)"
 
 
 @pytest.mark.parametrize(

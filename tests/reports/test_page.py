@@ -72,8 +72,9 @@ def test_the_page_of_claims_gives_verdicts_effects_and_a_guide(browser, tmp_path
     page = visit(browser, tmp_path / "claims.html", width)
     assert (page.inner_text(".claim h2"), page.inner_text(".supported")) == (HOSTILE, "supported")
     assert page.inner_text(".claim table").count("+0.149 to +0.271") == 3
-    assert page.locator("#guide th").all_inner_texts() == ["Change", "Sweep", "Use it"]
-    assert page.locator("#guide td").all_inner_texts() == ["centred, against plain", "sweep", "kind=base\nkind=aligned"]
+    assert page.locator("#guide th").all_inner_texts() == ["Advice", "Change", "Where", "Sweep"]
+    advice = ["Use it", "centred, against plain", "kind=base\nkind=aligned", "sweep"]
+    assert page.locator("#guide td").all_inner_texts() == advice
     page.click(".claim .quiet a")
     assert page.inner_text("h1") == "sweep"
 

@@ -6,6 +6,8 @@ import re
 import pytest
 
 import ablate
+from ablate.analysis.claims import check_claims
+from ablate.analysis.scoreboard import read_scoreboards
 from ablate.analysis.verdicts import Comparison
 from ablate.cli import catalogue
 from ablate.config.rewards import KINDS
@@ -16,6 +18,7 @@ from ablate.records import metrics
 from ablate.records.claims import Claim, Expectation
 from ablate.records.manifest import load_manifest
 from ablate.records.run_folder import RunFolder
+from ablate.reports import wording
 from ablate.sweep.layer import KEYS
 from ablate.sweep.spec import SPEC_KEYS, load_spec
 from support import QUICK, ROOT, cli, numbers, plan_of, write
@@ -81,6 +84,23 @@ def test_the_example_trainer_runs():
     scope = {}
     exec(examples("tricks", "python")[0], scope)
     assert scope["loss"].item() == pytest.approx(0.25 * 0.5 / (1 / 3) ** 0.5, rel=1e-5)
+
+
+def test_the_studys_verdicts_and_effects_are_those_of_its_scores():
+    claims = [claim for board in read_scoreboards(ROOT / "docs" / "study.jsonl") for claim in check_claims(board)]
+    rows = re.findall(r"^\| (.+?) \| \*\*(.+?)\*\* \| (.*) \|$", page("study"), re.MULTILINE)
+    assert sorted(row[:2] for row in rows) == sorted((each.title, wording.label(each)) for each in claims)
+    for claim in claims:
+        (text,) = (row[2] for row in rows if row[0] == claim.title)
+        effects = [each for check in claim.checks for each in (check, *check.cells) if each.effect is not None]
+        expected = {(wording.number(each.effect, signed=True), wording.interval(each)) for each in effects}
+        assert set(re.findall(r"(\S+) \((\S+ to \S+)\)", text)) == expected
+
+
+def test_the_studys_scores_answer_the_shipped_sweeps():
+    for board in read_scoreboards(ROOT / "docs" / "study.jsonl"):
+        spec = load_spec(str(ROOT / "sweeps" / "study" / f"{board.sweep.name}.yaml"))
+        assert (list(spec.claims), spec.criterion) == (board.sweep.claims, board.sweep.criterion)
 
 
 def test_links_lead_somewhere():

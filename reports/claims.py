@@ -121,8 +121,8 @@ def _kinds(traps: list[Trap]) -> str:
 def _expected(check: Check) -> str:
     expected = check.expected
     if expected.minus:
-        relation = "the same" if expected.direction == "same" else expected.direction
-        return f"The effect of {expected.arm} against {expected.against} on {check.quantity} is {relation}"
+        change = "the same" if expected.direction == "same" else expected.direction
+        return f"The effect of {expected.arm} against {expected.against} on {check.quantity} is {change}"
     relation = {"higher": "above", "lower": "below", "same": "the same as"}[expected.direction]
     return f"{expected.arm} {relation} {expected.against} in {check.quantity}"
 

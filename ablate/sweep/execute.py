@@ -40,6 +40,7 @@ class Executor:
         if max_hours is not None and not max_hours > 0:
             raise InputError(f"must be more than 0, but is {max_hours}.", Origin("--max-hours"))
         check_writable(out, Origin("--out"))
+        is_wanted()  # Refuses a bad value.
         self._launcher = launcher
         self._out = out
         self.rerun = rerun

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import TracerWarning, optimized_execution  # type: ignore[attr-defined]
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
@@ -51,12 +52,12 @@ def _record(model: PreTrainedModel) -> Step | None:
         return None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        traced = torch.jit.trace(step, example, check_trace=False)  # type: ignore[no-untyped-call]
+        traced = torch.jit.trace(step, example, check_trace=False)
     # A branch on a value, as in a mixture of experts or a dynamic RoPE, would be frozen.
-    branches = {Path(each.filename).parts[-2:] for each in caught if issubclass(each.category, torch.jit.TracerWarning)}
+    branches = {Path(each.filename).parts[-2:] for each in caught if issubclass(each.category, TracerWarning)}
 
     def replay(*arguments: Any) -> Tensor:
-        with torch.jit.optimized_execution(False):  # Fused operations would round differently.
+        with optimized_execution(False):  # Fused operations would round differently.
             logits: Tensor = traced(*arguments)
         return logits
 

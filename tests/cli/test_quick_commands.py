@@ -61,6 +61,11 @@ def test_bad_input_exits_2_with_one_message_and_writes_nothing(tmp_path, argumen
     assert [path.name for path in tmp_path.iterdir()] == ["bad.yaml"]
 
 
+def test_a_bad_switch_for_mlflow_is_refused_and_writes_nothing(tmp_path):
+    done = cli("run", "clip_higher", cwd=tmp_path, env={"ABLATE_MLFLOW": "no"})
+    assert (done.returncode, "should be on or off" in done.stderr, list(tmp_path.iterdir())) == (2, True, [])
+
+
 def test_an_arms_name_is_neither_markup_nor_a_terminal_command(tmp_path):
     shown = cli("plan", write(tmp_path / "s.yaml", 'arms: {"[bold]a[/x]\\e[2J": }')).stdout
     assert r"[bold]a[/x]\x1b[2J" in shown

@@ -20,7 +20,8 @@ def imported_by(*arguments):
 
 
 @pytest.mark.parametrize("command", [["--help"], ["plan", "clip_higher"], ["tricks"], ["status"]])
-def test_quick_commands_import_nothing_heavy(command):
+def test_quick_commands_import_nothing_heavy(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # With the runs of `make run` at hand, the plan needs scipy for its power.
     modules = imported_by("-m", "ablate", *command)
     assert "typer" in modules
     assert not modules & HEAVY

@@ -94,7 +94,8 @@ class TorchLearner:
         def loss(tokens: Tokens, part: Batch, weights: Tensor) -> Tensor:
             current = self._policy(tokens, entropy="entropy" in self._needs, reference=self._compared(tokens, "ref_kl"))
             logp, old = current["logp"], part.old_logp.to(self._device)
-            gaps.append((logp.detach() - old[: len(logp), : tokens.width])[tokens.mask].abs())
+            if part.is_fresh:  # Only then do both sides have the same weights.
+                gaps.append((logp.detach() - old[: len(logp), : tokens.width])[tokens.mask].abs())
             if len(logp) < len(old):  # The rest add nothing to the loss, and are there to be counted in its metrics.
                 logp = torch.cat([pad(logp, (0, old.shape[1] - tokens.width)), old[len(logp) :]])
             if part.is_fresh:  # Left to rounding, |logp - old_logp| would have a whole gradient of a random sign.
@@ -104,7 +105,7 @@ class TorchLearner:
         weights = recipe.weights(**minibatch.inputs())
         useful = rows_with_a_gradient(recipe, minibatch.advantages, weights)
         done = self._descend("the", self._optimizer, loss, minibatch, weights, useful, lr)
-        if not minibatch.is_fresh:  # Only then do both sides have the same weights.
+        if not minibatch.is_fresh:
             return done
         total, count = map(
             sum, zip(*self._world.gather((float(torch.cat(gaps).sum()), sum(map(len, gaps)))), strict=True)

@@ -24,8 +24,8 @@ def find_traps(manifest: Manifest, runs: list[Run], comparisons: list[Comparison
     for arms in by_arm(run for run in runs if run.ended):
         for arm, own in arms.items():
             foreseen = [trap.message for trap in manifest.traps if (trap.arm, trap.cell) == (arm, own[0].variant.cell)]
-            found += [(own, each) for each in (_inert(own, foreseen), _grader_faults(own), _no_signal(own))]
-            found += [(own, _ended_early(own))]
+            of_every_arm = _inert(own, foreseen), _grader_faults(own), _no_signal(own), _ended_early(own)
+            found += [(own, each) for each in of_every_arm]
             found += [(own, _collapse(own))] if own[0].variant.role != "random_reward" else []
             found += [(own, _no_room(own))] if arm == manifest.baseline else []
     for (own, theirs), comparison in zip(pairs(runs, manifest.baseline), comparisons, strict=True):

@@ -14,7 +14,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from ablate.train import models
 
 MOST_PARAMETERS = 5_000_000
-"""Above this, the arithmetic takes longer than the Python."""
+"""The larger the model, the less of its time is Python's."""
 # The first branches on a query's length, which is always 1. The second checks its arguments' shapes.
 HARMLESS_BRANCHES = {("integrations", "sdpa_attention.py"), ("nn", "functional.py")}
 
@@ -53,7 +53,7 @@ def _record(model: PreTrainedModel) -> Step | None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         traced = torch.jit.trace(step, example, check_trace=False)
-    # A branch on a value, as in a mixture of experts or a dynamic RoPE, would be frozen.
+    # A branch on a value, as in a dynamic RoPE, would be frozen.
     branches = {Path(each.filename).parts[-2:] for each in caught if issubclass(each.category, TracerWarning)}
 
     def replay(*arguments: Any) -> Tensor:

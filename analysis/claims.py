@@ -1,6 +1,7 @@
 """Whether the runs bear out what a sweep expected."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 from ablate.analysis import statistics
@@ -54,32 +55,23 @@ def check_claims(board: Scoreboard) -> list[CheckedClaim]:
     return [_check(board, claim) for claim in board.sweep.claims]
 
 
+@dataclass(frozen=True)
+class _Measured:
+    """What the runs say to one expectation."""
+
+    expected: Expectation
+    quantity: str
+    pooled: Contrast | None = None
+    cells: Sequence[Contrast] = ()
+    why_not: str = ""
+
+
 def _check(board: Scoreboard, claim: Claim) -> CheckedClaim:
     """Holm's correction runs over the claim's expectations."""
     sweep = board.sweep
-    quantities = [each.quantity(sweep.criterion.metric) for each in claim.expect]
-    cells = [by_arm(board.runs(quantity)) for quantity in quantities]
-    contrasts = [
-        None if sweep.profile in each.untestable else _contrast(each, own)
-        for each, own in zip(claim.expect, cells, strict=True)
-    ]
-    apart = [
-        [difference(*pair) for place in _places(each) for pair in _pairs(each, own, place)] if contrast else []
-        for each, own, contrast in zip(claim.expect, cells, contrasts, strict=True)
-    ]
-    rulings, contrary = _rulings(claim.expect, contrasts), _contrary_cells(claim.expect, contrasts, apart)
-    checks = []
-    for n, (expected, contrast) in enumerate(zip(claim.expect, contrasts, strict=True)):
-        if contrast is None:
-            reason = expected.untestable.get(sweep.profile) or _missing(expected, cells[n])
-            checks.append(Check(expected=expected, quantity=quantities[n], verdict=UNTESTABLE, reason=reason, cells=[]))
-            continue
-        facts: dict[str, object] = {"expected": expected, "quantity": quantities[n], "verdict": rulings[n]}
-        if n in contrary and rulings[n] != "contradicted":
-            facts |= {"verdict": "contradicted", "reason": f"It does not hold for {cell_label(contrary[n])}."}
-        effects = [CellEffect(cell=_cell(each), **each.summary()) for each in apart[n]]
-        facts |= {"provisional": contrast.provisional, "cells": effects}
-        checks.append(Check.model_validate(facts | contrast.summary()))
+    family = [_measure(board, each) for each in claim.expect]
+    rulings, contrary = _rulings([(each.expected, each.pooled) for each in family]), _contrary_cells(family)
+    checks = [_checked(each, rulings[n], contrary.get(n)) for n, each in enumerate(family)]
     # The traps of a whole cell, such as a ceiling, are filed under the baseline.
     arms = {"", sweep.baseline, *(arm for each in claim.expect for arm in (each.arm, each.against))}
     return CheckedClaim(
@@ -95,12 +87,39 @@ def _check(board: Scoreboard, claim: Claim) -> CheckedClaim:
     )
 
 
-def _rulings(family: Sequence[Expectation], contrasts: Sequence[Contrast | None]) -> list[Ruling]:
-    estimates = [each.estimate if each else None for each in contrasts]
-    adjusted = statistics.corrected(estimates, (each.margin for each in family))
+def _measure(board: Scoreboard, expected: Expectation) -> _Measured:
+    """The mean effect over the cells of the first place, minus that of any second."""
+    quantity = expected.quantity(board.sweep.criterion.metric)
+    if (reason := expected.untestable.get(board.sweep.profile)) is not None:
+        return _Measured(expected, quantity, why_not=reason)
+    all_cells = by_arm(board.runs(quantity))
+    parts: list[Weighted] = []
+    cells: list[Contrast] = []
+    for sign, place in zip((1, -1), _places(expected), strict=False):
+        if not (found := _pairs(expected, all_cells, place)):
+            where = f" with {cell_label(place)}" if place else ""
+            return _Measured(expected, quantity, why_not=f"These arms were not run{where}.")
+        parts += [(sign * side / len(found), runs) for pair in found for side, runs in zip((1, -1), pair, strict=True)]
+        cells += [difference(*pair) for pair in found]
+    return _Measured(expected, quantity, Contrast(parts), cells)
+
+
+def _checked(found: _Measured, ruling: Ruling, contrary: Cell | None) -> Check:
+    facts: dict[str, object] = {"expected": found.expected, "quantity": found.quantity, "verdict": ruling}
+    facts["cells"] = [CellEffect(cell=_cell(each), **each.summary()) for each in found.cells]
+    if found.pooled is None:
+        return Check.model_validate(facts | {"verdict": UNTESTABLE, "reason": found.why_not})
+    if contrary is not None and ruling != "contradicted":
+        facts |= {"verdict": "contradicted", "reason": f"It does not hold for {cell_label(contrary)}."}
+    return Check.model_validate(facts | {"provisional": found.pooled.provisional} | found.pooled.summary())
+
+
+def _rulings(family: Sequence[tuple[Expectation, Contrast | None]]) -> list[Ruling]:
+    estimates = [contrast.estimate if contrast else None for _, contrast in family]
+    adjusted = statistics.corrected(estimates, (expected.margin for expected, _ in family))
     return [
         _ruling(expected, estimate, *(p is not None and p < ALPHA for p in both))
-        for expected, estimate, both in zip(family, estimates, adjusted, strict=True)
+        for (expected, _), estimate, both in zip(family, estimates, adjusted, strict=True)
     ]
 
 
@@ -115,36 +134,20 @@ def _ruling(expected: Expectation, found: Estimate | None, differs: bool, is_ins
     return "supported" if (low > 0) == (expected.direction == "higher") else "contradicted"
 
 
-def _contrary_cells(
-    family: list[Expectation], contrasts: list[Contrast | None], apart: list[list[Contrast]]
-) -> dict[int, Cell]:
+def _contrary_cells(family: list[_Measured]) -> dict[int, Cell]:
     """By expectation, a cell that goes the other way, which their mean could hide.
 
     Each is one more chance to contradict the claim, so the correction runs over them all and its expectations.
     """
-    pooled = [(n, each) for n, own in enumerate(apart) if len(own) > 1 and not family[n].minus for each in own]
-    rulings = _rulings([*(family[n] for n, _ in pooled), *family], [*(each for _, each in pooled), *contrasts])
-    found = [(n, _cell(each)) for (n, each), ruling in zip(pooled, rulings, strict=False) if ruling == "contradicted"]
-    return dict(reversed(found))
+    means = [(n, each) for n, each in enumerate(family) if len(each.cells) > 1 and not each.expected.minus]
+    cells = [(n, cell) for n, each in means for cell in each.cells]
+    tests = [*((family[n].expected, cell) for n, cell in cells), *((each.expected, each.pooled) for each in family)]
+    rulings = zip(cells, _rulings(tests), strict=False)
+    return dict(reversed([(n, _cell(cell)) for (n, cell), ruling in rulings if ruling == "contradicted"]))
 
 
 def _cell(contrast: Contrast) -> Cell:
     return contrast.parts[0][1][0].variant.cell
-
-
-def _missing(expected: Expectation, cells: list[Arms]) -> str:
-    place = next(each for each in _places(expected) if not _pairs(expected, cells, each))
-    return f"These arms were not run{f' with {cell_label(place)}' if place else ''}."
-
-
-def _contrast(expected: Expectation, cells: list[Arms]) -> Contrast | None:
-    """The mean effect over the cells of the first place, minus that of any second."""
-    parts: list[Weighted] = []
-    for sign, place in zip((1, -1), _places(expected), strict=False):
-        if not (found := _pairs(expected, cells, place)):
-            return None
-        parts += [(sign * side / len(found), runs) for pair in found for side, runs in zip((1, -1), pair, strict=True)]
-    return Contrast(parts)
 
 
 def _places(expected: Expectation) -> list[Place]:

@@ -30,6 +30,7 @@ SWEEP = {
     "seeds": 1,
     "base": {
         "data.template": "1 " * 1018 + "{question}",
+        "tricks": ["random_reward", "group_mean"],  # Responses without an advantage would skip the update.
         "rollout": {"prompts": 4, "group_size": 8, "max_tokens": 64, "batch_size": 32},
         "train": {"device": "cuda", "steps": 1, "minibatches": 2, "micro_tokens": 8192, "threads": 8},
         "eval": {"problems": 1, "samples": 1, "max_tokens": 1},

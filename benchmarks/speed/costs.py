@@ -21,6 +21,7 @@ from one_run import by_ablate, prepared
 
 import ablate
 from ablate.config import TrainConfig
+from ablate.train import tracing
 from ablate.train.learner import TorchLearner
 from ablate.train.models import load_model
 from ablate.train.packing import Tokens
@@ -62,10 +63,12 @@ def counted_run(profile: str, overrides: list[str]) -> str:
         flops[phase] += passes * 2 * states.numel() * self.out_features
         return linear(self, states)
 
-    torch.nn.Linear.forward = counting
     gc.freeze()
     with tempfile.TemporaryDirectory() as scratch:
-        seconds = by_ablate(setup, folder, 0, Path(scratch))["phases"]
+        seconds = by_ablate(setup, folder, 0, Path(scratch, "timed"))["phases"]
+        # A traced step does the same work, but calls no module that could count it.
+        torch.nn.Linear.forward, tracing.MOST_PARAMETERS = counting, 0
+        by_ablate(setup, folder, 0, Path(scratch, "counted"))
     seconds["sample"] += seconds["eval"]
     shares = ", ".join(f"{phase} {flops[phase] / seconds[phase] / peak:.0%}" for phase in ("sample", "update"))
     return f"{profile}: of {peak / 1e9:.0f} GFLOP/s, {shares}"

@@ -1,6 +1,8 @@
 """Start helper processes that import what this process imports, and that never outlive it."""
 
 import ctypes
+import gc
+import importlib
 import os
 import signal
 import subprocess
@@ -20,10 +22,11 @@ PR_SET_PDEATHSIG = 1
 def start_module(
     module: str, *arguments: str, stderr: IO[Any] | None = None, pass_fds: Sequence[int] = ()
 ) -> "subprocess.Popen[bytes]":
-    """Run `module` with unbuffered pipes on its input and output, out of reach of the terminal's Ctrl-C."""
+    """Run `module.main` with unbuffered pipes on its input and output, out of reach of the terminal's Ctrl-C."""
     environment = {**QUIET_LIBRARIES, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", module, *arguments],  # -P: a file in the user's folder must not shadow a library.
+        # -P: a file in the user's folder must not shadow a library.
+        [sys.executable, "-P", "-m", "ablate.processes", module, *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=stderr,
@@ -82,3 +85,15 @@ def ending(exit_code: int) -> str:
         return f"ended with status {exit_code}"
     hint = ", perhaps for lack of memory" if exit_code == -signal.SIGKILL else ""
     return f"was ended by signal {-exit_code} ({signal.strsignal(-exit_code)}){hint}"
+
+
+def _run_module(module: str, *arguments: str) -> None:
+    gc.disable()  # Importing torch or MLflow leaves little garbage, and looking for it takes a quarter of the time.
+    main = importlib.import_module(module).main
+    gc.freeze()
+    gc.enable()
+    main(*arguments)
+
+
+if __name__ == "__main__":
+    _run_module(*sys.argv[1:])

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,7 @@ from ablate.processes import QUIET_LIBRARIES
 os.environ.update(QUIET_LIBRARIES)
 os.environ.pop("MLFLOW_TRACKING_URI", None)  # Tests must never write to the developer's own server.
 torch.set_num_threads(1)
+gc.set_threshold(100_000)  # As the command does, for quicker imports.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

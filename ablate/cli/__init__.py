@@ -1,5 +1,6 @@
 """The `ablate` command."""
 
+import gc
 import io
 import os
 import signal
@@ -12,6 +13,7 @@ RUN_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # At the default of 700, collecting takes a quarter of the time of the large imports.
     from ablate.cli.commands import app
     from ablate.processes import QUIET_LIBRARIES
 

@@ -21,7 +21,7 @@ def is_built_in(reward: Reward) -> bool:
     return not isinstance(reward, FunctionReward | ModelReward)
 
 
-def serve() -> None:
+def main() -> None:
     processes.die_with_parent()
     orders, replies = Connection(os.dup(0), writable=False), Connection(os.dup(1), readable=False)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -71,7 +71,3 @@ def _scorer(reward: Reward) -> Scorer:
 
     maths.warm_up()
     return one_by_one(maths.mark)
-
-
-if __name__ == "__main__":
-    serve()

@@ -67,7 +67,8 @@ class Executor:
         self.check(plan)
         dropped = set(unwanted())
         jobs, manifest = [job for job in self._missing(plan) if job.run_id not in dropped], plan.manifest
-        tell(f"{manifest.name}: {len(plan.jobs)} runs, {len(plan.jobs) - len(jobs)} of them cached.")
+        count = len(plan.jobs)
+        tell(f"{manifest.name}: {count} run{'s' * (count != 1)}, {count - len(jobs)} of them cached.")
         if not jobs:
             return
         for line in (*manifest.notes, *(f"Trap in {trap}" for trap in manifest.traps)):

@@ -243,6 +243,6 @@ def serve(out: Path, sweep: str) -> None:
             order = sys.stdin.readline()
 
 
-if __name__ == "__main__":
-    serve(Path(sys.argv[1]), sys.argv[2])
+def main(out: str, sweep: str) -> None:
+    serve(Path(out), sweep)
     os._exit(0)  # Unloading MLflow is slow, and everything is committed.

@@ -5,7 +5,6 @@ state. Unlike multiprocessing's fork server, it does not import the user's scrip
 """
 
 import gc
-import importlib
 import json
 import os
 import select
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
+import torch._dynamo  # The optimizer's first use would import it in every worker.
 import transformers
 
 from ablate import processes
@@ -34,7 +34,6 @@ def serve() -> None:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Asking whether there is a GPU must not start CUDA here.
     torch.set_num_threads(1)  # A thread pool would not survive the fork.
     transformers.logging.disable_progress_bar()
-    importlib.import_module("torch._dynamo")  # The optimizer's first use would import it in every worker.
     orders = os.fdopen(0, "rb", buffering=0)  # Unbuffered, so that `select` sees every line.
     workers: dict[int, str] = {}
     try:
@@ -83,6 +82,6 @@ def _work(job: Job, gpus: list[str], replies: IO[str]) -> None:
     work(job, gpus)
 
 
-if __name__ == "__main__":
+def main() -> None:
     serve()
     os._exit(0)  # Unloading torch takes a second, and there is nothing to save.

@@ -140,7 +140,8 @@ def _reachable(data: DataConfig, copies: dict[str, str]) -> DataConfig:
     return DataConfig.model_validate(content)
 
 
-if __name__ == "__main__":  # One rank on a cluster's node.
+def main() -> None:
+    """One rank on a cluster's node."""
     processes.die_with_parent()
     transformers.logging.disable_progress_bar()
     order = json.loads(sys.stdin.readline())

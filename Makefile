@@ -3,7 +3,7 @@ PIP_FLAGS ?= --quiet
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install run test test-kills test-cluster test-vllm test-peers bench lint format docs
+.PHONY: install run test test-kills test-cluster test-vllm test-peers check-installs bench lint format docs
 
 install: $(INSTALLED)
 
@@ -11,14 +11,16 @@ install: $(INSTALLED)
 run: $(INSTALLED)
 	$(BIN)/ablate run sweeps/clip_higher.yaml $(ARGS)
 
+# xdist would put the files with few tests last, and those are the slow ones.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not (kills or cluster or vllm or peers)' $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m 'not (kills or cluster or vllm or peers)' $(ARGS)
 
 test-kills: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m kills $(ARGS)
 
+# Collecting the other files would import torch and MLflow for nothing.
 test-cluster: $(INSTALLED)
-	$(BIN)/pytest -m cluster tests/scale/test_cluster.py $(ARGS)
+	$(BIN)/pytest -m cluster $$(grep -rlF --include=*.py mark.cluster tests) $(ARGS)
 
 # The CPU build would spend most of a short run compiling its sampler.
 test-vllm: .venv-vllm/.installed
@@ -26,6 +28,9 @@ test-vllm: .venv-vllm/.installed
 
 test-peers: .venv-peers/.installed
 	.venv-peers/bin/python -m pytest -m peers tests/peers $(ARGS)
+
+check-installs:
+	PYTHON=$(PYTHON) bash .ci/check-installs
 
 bench: .venv-peers/.installed
 	@.venv-peers/bin/python benchmarks/speed/against_trl.py $(ARGS)

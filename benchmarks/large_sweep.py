@@ -43,7 +43,7 @@ def store(spec: Path, out: Path) -> None:
         tokens = [[id_, f" word{id_}", int(rng.integers(1, 99))] for id_ in range(100)]
         overruns = dict.fromkeys(("rewarded", "unrewarded"), {"count": 9, "repeating": 2})  # noqa: RUF024
         counts = {"probabilities": rng.integers(1000, 2000, 10).tolist(), "truncated": overruns}
-        response = {"answer": "1", "response": "word " * 2000, "grade": "right", "truncated": False}
+        response = {"answer": "1", "response": "word " * 2000, "score": 1.0, "truncated": False}
         folder = RunFolder(out, run_id)
         with folder.claim():
             folder.append("metrics", rows)

@@ -142,6 +142,12 @@ def test_responses_stand_side_by_side_and_stay_text(browser, tmp_path):
     assert "pending" in page.inner_text("#unfinished")
 
 
+def test_a_response_that_was_stored_without_a_fault_shows_its_score(browser, tmp_path):
+    rows = [{"question": "1 + 1", "answer": "2", "response": "2", "score": 1, "grade": "right", "truncated": False}]
+    page = opened(browser, tmp_path, "seeds: 2\n" + TWO_ARMS, {"plain": [0.5], "centred": SCORES[1]}, responses=rows)
+    assert "plain · score 1" in page.inner_text("body")
+
+
 @pytest.mark.parametrize(
     ("cell", "as_csv", "as_markdown", "as_latex"),
     [

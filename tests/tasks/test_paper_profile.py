@@ -5,10 +5,13 @@ from statistics import fmean
 import datasets
 import pytest
 
+from ablate import lab
 from ablate.rewards.maths import is_correct
+from ablate.sweep.plan import make_plan
+from ablate.sweep.spec import load_spec
 from ablate.tasks import sources
 from ablate.tasks.dataset import load_dataset
-from support import ONE_ARM, plan_of, write_parquet, write_rows
+from support import ONE_ARM, ROOT, plan_of, write_parquet, write_rows
 
 
 def simple_rl(n):
@@ -65,12 +68,16 @@ RIGHT_ANSWERS = {
 
 
 @pytest.fixture(scope="module")
-def tiers(tmp_path_factory):
+def hub(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hub")
     for name, files in REPOSITORIES.items():
         for file, rows in files.items():
             (path := folder / name / file).parent.mkdir(parents=True, exist_ok=True)
             (write_parquet if path.suffix == ".parquet" else write_rows)(path, rows)
+    (folder / "Qwen").mkdir()
+    for size, scale in (("4B", "small"), ("8B", "large")):
+        for suffix, kind in (("-Base", "base"), ("", "aligned")):
+            (folder / f"Qwen/Qwen3-{size}{suffix}").symlink_to(lab.WEIGHTS / f"qwen3-{scale}-{kind}")
     load = datasets.load_dataset
 
     def load_stand_in(name, subset, **options):
@@ -79,12 +86,22 @@ def tiers(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
         patch.setattr(datasets, "load_dataset", load_stand_in)
-        sweep = ONE_ARM + "across: {difficulty: [easy, medium, hard]}"
-        plan = plan_of(folder, sweep, "model.path=lab:qwen3-small-base", profile="paper", seeds=1)
-        yield dict(
-            zip(("easy", "medium", "hard"), (load_dataset(each.config) for each in plan.setups.values()), strict=True)
-        )
+        patch.chdir(folder)  # A folder there is taken before the hub's model of that name.
+        yield folder
     sources._read.cache_clear()  # It holds the stand-ins under the real names.
+
+
+@pytest.fixture(scope="module")
+def tiers(hub):
+    plan = plan_of(hub, ONE_ARM + "across: {difficulty: [easy, medium, hard]}", profile="paper", seeds=1)
+    return dict(zip(("easy", "medium", "hard"), (load_dataset(x.config) for x in plan.setups.values()), strict=True))
+
+
+@pytest.mark.parametrize("sweep", sorted(path.stem for path in ROOT.glob("sweeps/study/*.yaml")))
+def test_the_studys_sweeps_plan_with_limits_relative_to_the_profiles(hub, sweep):
+    plan = make_plan(load_spec(sweep, profile="paper", seeds=1))
+    limits = {setup.config.rollout.max_tokens for setup in plan.setups.values()}
+    assert limits == ({8192, 16384, 20480} if sweep == "claim_8" else {8192})
 
 
 def test_each_tier_has_5000_problems_and_few_of_yes_or_no(tiers):

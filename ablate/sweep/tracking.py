@@ -182,6 +182,7 @@ def read_experiment(out: Path, name: str, metric: str) -> list[dict[str, Any]]:
                 },
             }
             for run in sorted(runs, key=lambda run: run.info.start_time or 0)
+            if "ablate.report" not in run.data.tags
         ]
     except MlflowException as error:
         raise InputError(f"MLflow cannot be read: {str(error).splitlines()[0]}") from None

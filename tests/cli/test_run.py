@@ -156,3 +156,4 @@ def test_compare_gives_the_sweeps_own_verdicts_from_its_mlflow_experiment(home, 
         for text in (done.stdout, (home / "runs/clip_higher/report.json").read_text())
     )
     assert theirs == own
+    assert not [note for note in json.loads(done.stdout)["notes"] if "left out" in note]  # The report is no run.

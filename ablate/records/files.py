@@ -74,7 +74,8 @@ def read_written_lines(path: Path) -> list[tuple[int, dict[str, Any]]]:
         lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
-    return [(number, _decode(line, path, number)) for number, line in enumerate(lines, 1) if line.strip()]
+    remedy = "Restore it, or remove the line."  # Its folder may hold every run.
+    return [(number, _decode(line, path, number, remedy)) for number, line in enumerate(lines, 1) if line.strip()]
 
 
 @contextmanager
@@ -100,14 +101,16 @@ def encode(content: Mapping[str, Any], indent: int | None = None) -> str:
     return json.dumps({"format_version": FORMAT_VERSION, **content}, indent=indent, allow_nan=False) + "\n"
 
 
-def _decode(raw: bytes, path: Path, line: int | None = None) -> dict[str, Any]:
+def _decode(
+    raw: bytes, path: Path, line: int | None = None, remedy: str = "Restore it, or delete its folder and run again."
+) -> dict[str, Any]:
     try:
         content = _parse(raw)
         if content["format_version"] <= FORMAT_VERSION:
             return content
         problem = f"this record has format {content['format_version']}. Upgrade ablate to read it."
     except (ValueError, KeyError, TypeError):
-        problem = "this record is damaged. Restore it, or delete its folder and run again."
+        problem = f"this record is damaged. {remedy}"
     raise InputError(problem, Origin(str(path), line))
 
 

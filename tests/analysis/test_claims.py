@@ -175,7 +175,7 @@ def test_a_sweep_that_drops_its_claims_leaves_the_page(tmp_path):
         (lambda text: text.replace("[0.5, ", "["), "one score for each run"),
         (lambda text: text.replace("[0.5, ", "[NaN, "), "finite"),
         (lambda text: text.replace('"aligned"', '"Aligned"', 1), "compared with 'plain', which is not there"),
-        (lambda text: text[:-9], "damaged"),
+        (lambda text: text[:-9], "damaged. Restore it, or remove the line"),
     ],
 )
 def test_damaged_scores_are_refused(tmp_path, damage, message):

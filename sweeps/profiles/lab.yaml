@@ -1,4 +1,5 @@
-# Tiny models that ship with the package, on a generated puzzle. One core a run, and no network.
+# Trains the tiny models that ship with the package on a generated puzzle.
+# Each run uses one CPU core and needs no network access.
 conditions:
   kind: [base, aligned]
   difficulty: [medium, easy, hard]
@@ -6,11 +7,13 @@ conditions:
   architecture: [qwen3, neox]
 base:
   rollout: {prompts: 16, group_size: 8, max_tokens: 40, batch_size: 1024}
-  # Of 1e-5, 1e-4, 1e-3 and 3e-3, this critic_lr explained the most variance. At 1e-5 the critic explains none.
+  # Among 1e-5, 1e-4, 1e-3 and 3e-3, this critic_lr gave the critic the highest explained variance.
+  # At 1e-5, the critic explains none of the variance.
   train: {steps: 50, minibatches: 4, critic_lr: 1e-3, device: cpu}
   eval: {every: 10, problems: 256, samples: 4}
 cases:
-  # Chosen on the baseline alone. Much lower, the clip hardly acts; much higher, learning is unsteady.
+  # These learning rates were tuned on the baseline arm only. At a much lower rate, PPO clipping rarely triggers.
+  # At a much higher rate, training is unstable.
   - when: {scale: small}
     train.lr: 6e-4
   - when: {scale: large}

@@ -1,2 +1,2 @@
-# Sets nothing: the sweep names its own model and data, and every other key has its default.
+# This profile sets nothing. The sweep must specify its model and data, and all other keys keep their defaults.
 base: {}

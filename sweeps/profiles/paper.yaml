@@ -1,4 +1,4 @@
-# The set-up of "Tricks or Traps?" (arXiv:2508.08221), for 8 GPUs of 80 GB a run.
+# The training setup of the paper "Tricks or Traps?" (arXiv:2508.08221). Each run uses 8 GPUs with 80 GB each.
 conditions:
   kind: [base, aligned]
   difficulty: [medium, easy, hard]
@@ -7,7 +7,7 @@ conditions:
 base:
   data:
     system: Please reason step by step, and put your final answer within \boxed{}.
-    # The paper names the benchmarks. Which copy of each is our choice.
+    # The paper names these benchmarks. We chose which Hugging Face copy of each one to use.
     eval:
       - {name: math500, hub: HuggingFaceH4/MATH-500, split: test, question: problem, answer: answer}
       - {name: olympiadbench, hub: math-ai/olympiadbench, split: test, question: question, answer: final_answer}
@@ -29,7 +29,7 @@ base:
     warmup: 50
     epochs: 1
     weight_decay: 0
-    # The settings from here on are ours, not the paper's.
+    # The remaining settings are our choices and do not come from the paper.
     steps: 500
     minibatches: 8
     device: cuda
@@ -39,12 +39,12 @@ base:
     activation_checkpointing: true
   eval: {every: 20, samples: 4, temperature: 0.99, top_p: 0.99, top_k: 100}
 cases:
-  # The paper removes surplus true/false items, and gives no figure. Each max_yes_no is ours.
+  # The paper removes excess true/false problems but gives no threshold, so we chose the max_yes_no values.
   - when: {difficulty: easy}
     data.train:
       hub: hkust-nlp/SimpleRL-Zoo-Data
       files: simplelr_qwen_gsm8k_level1/train.parquet
-      question: extra_info.question  # The column `prompt` has SimpleRL's own template around the question.
+      question: extra_info.question  # The `prompt` column wraps the question in SimpleRL's own template.
       answer: reward_model.ground_truth
       count: 5000
       max_yes_no: 0.05

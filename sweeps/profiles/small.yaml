@@ -1,11 +1,11 @@
-# Pretrained SmolLM2 on addition in plain English, on a CPU or one GPU a run.
+# Trains pretrained SmolLM2 models on addition problems written in plain English. Each run uses the CPU or one GPU.
 conditions:
   kind: [base, aligned]
   difficulty: [medium, easy, hard]
   scale: [small, large]
   architecture: [llama]
 base:
-  model: {chat_template: false}  # Both kinds get the same prompt, so that only their weights differ.
+  model: {chat_template: false}  # Base and aligned models get the same prompt, so only their weights differ.
   data: {template: "Question: {question}\nAnswer:"}
   rollout: {prompts: 8, group_size: 8, max_tokens: 8}
   train: {steps: 20, minibatches: 2, lr: 1e-5, micro_tokens: 1024, threads: 2}

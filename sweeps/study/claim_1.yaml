@@ -4,7 +4,7 @@ arms:
   batch_mean+batch_std: {tricks: [batch_mean, batch_std]}
   group_mean+group_std: {tricks: [group_mean, group_std]}
 across:
-  tricks.reward_scale: [false, true]  # Rewards in {0, 1} and in {-1, 1}.
+  tricks.reward_scale: [false, true]  # false gives rewards in {0, 1}, and true gives rewards in {-1, 1}.
   kind: [base, aligned]
   difficulty: [easy, hard]
 seeds: 8

@@ -3,7 +3,7 @@ base: {tricks: [group_mean, group_std]}
 design: {add_one: [overlong_filter]}
 across:
   kind: [base]
-  rollout.max_tokens: [100%, 200%, 250%]  # Under the paper profile: 8k, 16k and 20k.
+  rollout.max_tokens: [100%, 200%, 250%]  # With the paper profile, these limits are 8k, 16k and 20k tokens.
 seeds: 8
 margin: 0.05
 claims:

@@ -2,6 +2,9 @@
 
 After a change on purpose, raise NUMERICS_VERSION and run `python -m train.test_golden` in tests/. It records only the
 cases whose version or trick code differs.
+
+Most cases replay fixed rollouts, so that they cover many tricks cheaply. The case `whole run` mocks nothing: it
+samples, grades, refills, trains and evaluates.
 """
 
 import json
@@ -10,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from replay import replayed
-from tiny_models import EOS, LAB_MODEL
+from tiny_models import EOS, LAB_MODEL, train_here
 
 from ablate.recipe.registry import Catalogue
 from ablate.seeds import derive_seed
@@ -38,7 +41,9 @@ CASES = {
     "selectors": "lite_ppo, high_entropy_tokens, clip_cov: {share: 0.1}, kl_cov: {share: 0.1}, entropy_bonus, cispo",
     "gdpo": "gdpo, overlong_penalty, overlong_filter, prompt_level_loss, sequence_ratio, soft_gate, truncated_is",
     "control": "random_reward, leave_one_out, constant_length_loss, dual_clip",
+    "whole run": "dapo, kl_loss",
 }
+WHOLE_RUN = ["kind=aligned", "data.train={task: puzzle, size: 4}", "train.steps=3", "rollout.max_tokens=40"]
 METRICS = ("update/loss", "update/grad_norm", "update/norm", "policy/entropy", "policy/ratio", "critic/loss")
 
 
@@ -54,6 +59,12 @@ def measure(case, folder):
         request = Request((12, 2, 4, 5, 5, 63), tuple(derive_seed(0, "rollout", n) for n in range(4)))
         (group,) = TorchSampler(load_model(LAB_MODEL), [EOS]).sample([request], Sampling(20, 0.9, 20, 0.95))
         return {f"logp {n}": sum(completion.logp) for n, completion in enumerate(group)}
+    if case == "whole run":
+        outcome, run = train_here(folder, f"tricks=[{CASES[case]}]", *SETTINGS, *WHOLE_RUN)
+        assert outcome.status == "finished"
+        # trick/kl_loss counts the penalties that are not exactly 0, which depends on the CPU's rounding.
+        steps = [{name: value for name, value in step.items() if name != "trick/kl_loss"} for step in numbers(run)]
+        return {f"{name} {n}": value for n, step in enumerate(steps) for name, value in step.items()}
     steps = numbers(replayed(folder, f"tricks=[{CASES[case]}]", *SETTINGS))
     return {f"{name} {n}": step[name] for n, step in enumerate(steps) for name in METRICS if name in step}
 
@@ -62,7 +73,8 @@ def measure(case, folder):
 def test_the_numbers_change_only_with_their_version(tmp_path, case):
     stored = json.loads(GOLDEN.read_text())[case]
     assert code_of(case) == stored["code"], "The version or a trick has changed. Record the case again."
-    assert measure(case, tmp_path) == pytest.approx(stored["numbers"], rel=2e-4, abs=1e-6)
+    measured = measure(case, tmp_path)  # It may hold metrics that were added since.
+    assert {name: measured[name] for name in stored["numbers"]} == pytest.approx(stored["numbers"], rel=2e-4, abs=1e-6)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,152 @@
+"""What each release stored, and the code that users wrote against it, must work with today's code.
+
+Each archive beside this file is a user's folder as that release left it. record.py makes one.
+"""
+
+import json
+import sqlite3
+import subprocess
+import sys
+import tarfile
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from mlflow import MlflowClient
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from ablate.records.manifest import load_manifest
+from ablate.records.run_folder import RunFolder
+from ablate.sweep.plan import make_plan
+from ablate.sweep.spec import load_spec
+from support import cli, numbers, stored_runs
+
+ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+FINISHED = ("finished", "own_code", "search")
+
+
+def unpack(archive, home):
+    with tarfile.open(archive) as members:
+        members.extractall(home, filter="data")
+    expected = json.loads((home / "expected.json").read_text())
+    # MLflow stores absolute paths, so a store that moves must be told.
+    with closing(sqlite3.connect(home / "runs" / "mlflow.db")) as database, database:
+        for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+            database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (expected["home"], str(home)))
+    return json.loads(json.dumps(expected).replace(expected["home"], str(home)))
+
+
+def mlflow_contents(home):
+    """By MLflow's id of each run."""
+    client = MlflowClient(f"sqlite:///{home / 'runs' / 'mlflow.db'}")
+    runs = client.search_runs([client.get_experiment_by_name(name).experiment_id for name in FINISHED])
+    return {
+        run.info.run_id: (
+            run.info.status,
+            run.data.params,
+            [(point.step, point.value) for point in client.get_metric_history(run.info.run_id, "eval/accuracy")],
+            sorted(artifact.path for artifact in client.list_artifacts(run.info.run_id)),
+        )
+        for run in runs
+    }
+
+
+def assert_holds(actual, expected, place=""):
+    """A later release may add keys, and may reword sentences. Every number and name stays."""
+    if isinstance(expected, dict):
+        assert expected.keys() <= actual.keys(), place
+        for key in expected.keys() - {"message", "notes", "reason", "text"}:
+            assert_holds(actual[key], expected[key], f"{place}.{key}")
+    elif isinstance(expected, list):
+        assert len(actual) == len(expected), place
+        for index, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_holds(*pair, f"{place}[{index}]")
+    else:
+        assert actual == (pytest.approx(expected, rel=1e-6, abs=1e-9) if type(expected) is float else expected), place
+
+
+@pytest.fixture(scope="module", params=ARCHIVES, ids=lambda archive: archive.name.removesuffix(".tar.xz"))
+def release(request, tmp_path_factory):
+    """The folder, what it held at first, and the result of running all of its sweeps again."""
+    home = tmp_path_factory.mktemp("release")
+    expected = unpack(request.param, home)
+    ((_, _, unfinished_id),) = load_manifest(home / "runs", "unfinished").runs()
+    unfinished = RunFolder(home / "runs", unfinished_id)
+    before = SimpleNamespace(
+        files={path: path.read_bytes() for path in home.glob("runs/store/**/*") if path.is_file()},
+        mlflow=mlflow_contents(home),
+        unfinished=numbers(unfinished),
+        ids=set(stored_runs(home / "runs")),
+    )
+    command = cli("run", *(f"{name}.yaml" for name in (*FINISHED, "unfinished")), "--json", cwd=home)
+    assert command.returncode == 0, command.stderr
+    reports = json.loads(command.stdout)["sweeps"]
+    return SimpleNamespace(
+        archive=request.param, home=home, expected=expected, before=before, unfinished=unfinished, reports=reports
+    )
+
+
+def test_finished_runs_and_searches_are_cached_and_left_untouched(release):
+    assert set(stored_runs(release.home / "runs")) == release.before.ids
+    finished = [path for path in release.before.files if release.unfinished.path not in path.parents]
+    assert len(finished) > 100
+    assert [path for path in finished if path.read_bytes() != release.before.files[path]] == []
+
+
+def test_reports_keep_their_numbers(release):
+    assert_holds(release.reports[: len(FINISHED)], release.expected["reports"])
+
+
+def test_report_reads_a_plan_that_the_release_wrote(release, tmp_path):
+    expected = unpack(release.archive, tmp_path)
+    assert_holds(json.loads(cli("report", "search", "--json", cwd=tmp_path).stdout), expected["reports"][2])
+
+
+def test_an_unfinished_run_resumes_from_its_checkpoint(release):
+    """The release saved step 2, and was stopped after step 3."""
+    steps, released = numbers(release.unfinished), release.before.unfinished
+    assert (release.unfinished.outcome().status, len(steps)) == ("finished", 5)
+    assert release.unfinished.read("provenance")["resumed_at"] == 2
+    assert steps[:3] == released[:3]
+    assert {name: steps[3][name] for name in released[3]} == pytest.approx(released[3], rel=1e-3, abs=1e-5)
+
+
+def test_mlflow_keeps_its_runs_and_gains_no_copies(release):
+    assert len(release.before.mlflow) > 10
+    contents = mlflow_contents(release.home)
+    assert {key: contents[key] for key in release.before.mlflow} == release.before.mlflow
+    # Reports are logged once for each location of the folder, and this folder has moved.
+    added = [contents[key] for key in contents.keys() - release.before.mlflow.keys()]
+    assert added == [("FINISHED", {}, [], ["report.html", "report.json"])] * len(FINISHED)
+
+
+def test_compare_reads_the_scores_file(release, tmp_path):
+    expected = unpack(release.archive, tmp_path)
+    assert expected["claims"]
+    command = cli("compare", "runs/scores.jsonl", "--json", cwd=tmp_path)
+    assert_holds(json.loads(command.stdout)["claims"], expected["claims"])
+
+
+def test_export_writes_the_stored_weights(release, tmp_path):
+    folder = RunFolder(release.home / "runs", release.expected["reports"][0]["runs"][0]["id"])
+    assert cli("export", folder.path.name, tmp_path / "model", cwd=release.home).returncode == 0
+    weights = "model.safetensors"
+    assert (tmp_path / "model" / weights).read_bytes() == release.before.files[folder.final_weights / weights]
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "model").num_parameters() > 0
+    assert AutoTokenizer.from_pretrained(tmp_path / "model").encode("1 2 ?") == [1, 2, 63]
+
+
+def test_every_released_trick_recipe_and_reward_keeps_its_run_id(release):
+    """Users lose their cache when this fails. That is right only if the released results were wrong."""
+    plan = make_plan(load_spec(str(release.home / "catalogue.yaml")))
+    assert {variant.arm: run_id for variant, _, run_id in plan.manifest.runs()} == release.expected["ids"]
+
+
+def test_a_program_and_a_plug_in_written_for_the_release_still_run(release):
+    program = subprocess.run([sys.executable, "program.py"], cwd=release.home, capture_output=True, text=True)
+    assert program.returncode == 0, program.stderr
+    output, expected = json.loads(program.stdout), dict(release.expected["program"])
+    for owner, names in expected.pop("names").items():
+        assert set(names) <= set(output["names"][owner])
+    assert_holds(output, expected)

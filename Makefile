@@ -24,7 +24,7 @@ test-cluster: $(INSTALLED)
 
 # The CPU build would spend most of a short run compiling its sampler.
 test-vllm: .venv-vllm/.installed
-	TORCH_COMPILE_DISABLE=1 .venv-vllm/bin/python -m pytest -m vllm tests/scale/test_vllm.py $(ARGS)
+	TORCH_COMPILE_DISABLE=1 .venv-vllm/bin/python -m pytest -m vllm tests/train/sampling/test_vllm.py $(ARGS)
 
 test-peers: .venv-peers/.installed
 	.venv-peers/bin/python -m pytest -m peers tests/peers $(ARGS)

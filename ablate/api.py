@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ablate.errors import InputError, Origin
+from ablate.launch.execute import Executor, check_writable, open_launcher
 from ablate.records.manifest import REPORT_HTML, Manifest
-from ablate.sweep.course import Course
-from ablate.sweep.execute import Executor, check_writable, mirrored, open_launcher
-from ablate.sweep.spec import Spec, load_spec
+from ablate.spec.spec import Spec, load_spec
+from ablate.sweep.stages import Course
+from ablate.tracking.mirror import mirrored
 
 if TYPE_CHECKING:
     from ablate.analysis.findings import Findings

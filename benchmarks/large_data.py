@@ -32,13 +32,13 @@ base:
 READY = """
 import json, resource, time
 from pathlib import Path
-from ablate.sweep import checkpoints
-from ablate.sweep.plan import make_plan
-from ablate.sweep.spec import load_spec
-from ablate.train.prompts import fit
-from ablate.train.tokenizer import Tokenizer
+from ablate.spec import model_source
+from ablate.planning.plan import make_plan
+from ablate.spec.spec import load_spec
+from ablate.train.rollouts.prompts import fit
+from ablate.train.rollouts.tokenizer import Tokenizer
 
-folder = Path(checkpoints.fetch(checkpoints.locate("HuggingFaceTB/SmolLM2-135M-Instruct", None)).folder)
+folder = Path(model_source.fetch(model_source.locate("HuggingFaceTB/SmolLM2-135M-Instruct", None)).folder)
 start = time.perf_counter()
 (setup,) = make_plan(load_spec("sweep.yaml")).setups.values()
 fitted = fit(setup.dataset, Tokenizer(folder, setup.config))

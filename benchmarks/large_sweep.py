@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ablate.planning.plan import make_plan
 from ablate.records import metrics
 from ablate.records.run_folder import Outcome, RunFolder
-from ablate.sweep.plan import make_plan
-from ablate.sweep.spec import load_spec
+from ablate.spec.spec import load_spec
 
 TRICKS = "batch_std clip_higher token_level_loss overlong_filter overlong_penalty dynamic_sampling kl_loss dual_clip"
 SWEEP = {

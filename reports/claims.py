@@ -10,7 +10,7 @@ from ablate.errors import InputError
 from ablate.records import files
 from ablate.records.manifest import CLAIMS_HTML, REPORT_HTML, SCORES, Manifest, Trap, cell_label
 from ablate.reports import wording
-from ablate.reports.exports import Figure, Table
+from ablate.reports.exports import Figure, ReportTable
 from ablate.reports.rendering import render
 from ablate.terminal import tell
 
@@ -54,7 +54,7 @@ def write_claims(boards: list[Scoreboard], folder: Path) -> Path:
     return folder / CLAIMS_HTML
 
 
-def overview(claims: list[CheckedClaim]) -> Table:
+def overview(claims: list[CheckedClaim]) -> ReportTable:
     has_several_profiles = len({each.profile for each in claims}) > 1
     rows = [
         {
@@ -65,10 +65,10 @@ def overview(claims: list[CheckedClaim]) -> Table:
         }
         for each in claims
     ]
-    return Table.of("claims", rows)
+    return ReportTable.of("claims", rows)
 
 
-def details(claim: CheckedClaim) -> Table:
+def details(claim: CheckedClaim) -> ReportTable:
     """Each test, and under it the cells that it pools."""
     rows = []
     for check in claim.checks:
@@ -80,10 +80,10 @@ def details(claim: CheckedClaim) -> Table:
         outcome = {**_figures(check), "Margin": Figure(expected.margin or ""), "Verdict": verdict}
         rows.append({"Expected": _expected(check), "Where": where, **outcome})
         rows += [{"Where": cell_label(each.cell), **_figures(each)} for each in check.cells if only is None]
-    return Table.of(claim.title, rows)
+    return ReportTable.of(claim.title, rows)
 
 
-def guide(boards: list[Scoreboard]) -> Table:
+def guide(boards: list[Scoreboard]) -> ReportTable:
     """A row for each arm and verdict, by its sweep's own metric and correction. What to use comes first."""
     settings: dict[tuple[str, str, str, str], list[str]] = {}
     for board in boards:
@@ -104,7 +104,7 @@ def guide(boards: list[Scoreboard]) -> Table:
         for (verdict, change, name, profile), lines in settings.items()
         if verdict == wanted
     ]
-    return Table.of("guide", rows)
+    return ReportTable.of("guide", rows)
 
 
 def _setting(found: Comparison, sweep: Manifest) -> str:

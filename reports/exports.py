@@ -18,13 +18,13 @@ class Figure(str):
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     name: str
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
 
     @classmethod
-    def of(cls, name: str, rows: Sequence[dict[str, str]]) -> "Table":
+    def of(cls, name: str, rows: Sequence[dict[str, str]]) -> "ReportTable":
         """A column that is empty in every row is left out."""
         headings = [key for key in dict.fromkeys(key for row in rows for key in row) if any(r.get(key) for r in rows)]
         return cls(name, headings, [[row.get(key, "") for key in headings] for row in rows])

@@ -7,10 +7,10 @@ from ablate.analysis.runs import Run, by_arm, mean_of, over_steps
 from ablate.analysis.verdicts import Tested
 from ablate.records.manifest import Cell, Search, cell_label, show
 from ablate.reports import wording
-from ablate.reports.exports import Figure, Table
+from ablate.reports.exports import Figure, ReportTable
 
 
-def tables(findings: Findings) -> dict[str, Table]:
+def tables(findings: Findings) -> dict[str, ReportTable]:
     arms = [own for cell in by_arm(findings.runs) for own in cell.values()]
     rows = {
         "effects": [
@@ -50,10 +50,10 @@ def tables(findings: Findings) -> dict[str, Table]:
         "unfinished": [_run(run) for run in findings.runs if run.outcome.status != "finished"],
         "runs": [_run(run) for run in findings.runs],
     }
-    return {name: Table.of(name, own) for name, own in rows.items()}
+    return {name: ReportTable.of(name, own) for name, own in rows.items()}
 
 
-def trials(search: Search) -> Table:
+def trials(search: Search) -> ReportTable:
     def shown(value: Any) -> str:
         return Figure(f"{value:.3g}") if isinstance(value, float) else show(value)
 
@@ -63,7 +63,7 @@ def trials(search: Search) -> Table:
         | {key.removeprefix("tricks."): shown(value) for key, value in trial.settings.items()}
         for trial in search.trials
     ]
-    return Table.of("trials", rows)
+    return ReportTable.of("trials", rows)
 
 
 def _subject(cell: Cell, arm: str) -> dict[str, str]:

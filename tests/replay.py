@@ -7,8 +7,8 @@ import numpy as np
 from tiny_models import EOS, train_here
 
 from ablate.rewards.grader import Grade
-from ablate.train.responder import Responder, Response
-from ablate.train.seams import Completion
+from ablate.train.rollouts.responder import Responder, Response
+from ablate.train.types import Completion
 
 PROMPTS, GROUP_SIZE, LIMIT = 4, 4, 12
 SHAPE = [f"rollout.prompts={PROMPTS}", f"rollout.group_size={GROUP_SIZE}", f"rollout.max_tokens={LIMIT}"]

@@ -17,9 +17,9 @@ import pytest
 
 from ablate.analysis.findings import analyse
 from ablate.config.sources import Source
+from ablate.planning.plan import make_plan
 from ablate.records.run_folder import Outcome, RunFolder
-from ablate.sweep.plan import make_plan
-from ablate.sweep.spec import load_spec
+from ablate.spec.spec import load_spec
 from ablate.tasks.sources import read_source
 
 ROOT = Path(__file__).parents[1]

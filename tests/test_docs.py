@@ -19,8 +19,8 @@ from ablate.records.claims import Claim, Expectation
 from ablate.records.manifest import load_manifest
 from ablate.records.run_folder import RunFolder
 from ablate.reports import wording
-from ablate.sweep.layer import KEYS
-from ablate.sweep.spec import SPEC_KEYS, load_spec
+from ablate.spec.settings import KEYS
+from ablate.spec.spec import SPEC_KEYS, load_spec
 from support import QUICK, ROOT, cli, numbers, plan_of, write
 
 

@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from ablate import lab
 from ablate.config import TrainConfig
 from ablate.records.run_folder import RunFolder
-from ablate.sweep.checkpoints import fetch
-from ablate.train import rollout
+from ablate.spec.model_source import fetch
+from ablate.train.rollouts import rollout
 from ablate.train.run import train
 from support import ONE_ARM, plan_of, quick, setup_of
 
@@ -56,7 +56,7 @@ def train_here(folder, *overrides, seed=0, sweep="", **options):
     run = RunFolder(folder, "run")
     with run.claim():
         run.clear()
-        return train(setup.config, seed, Path(fetch(setup.checkpoint).folder), setup.dataset, run, **options), run
+        return train(setup.config, seed, Path(fetch(setup.model).folder), setup.dataset, run, **options), run
 
 
 def shorten_epochs(monkeypatch, size):

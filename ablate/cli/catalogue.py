@@ -7,8 +7,8 @@ from pydantic.fields import FieldInfo
 
 from ablate.cli.output import say, say_json, say_table
 from ablate.errors import InputError, unknown
-from ablate.recipe.lineup import conflict
 from ablate.recipe.registry import Catalogue
+from ablate.recipe.slot_table import conflict
 from ablate.recipe.slots import SLOTS, slots_of
 from ablate.recipe.trick import Trick
 from ablate.records.manifest import show

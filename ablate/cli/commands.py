@@ -71,7 +71,7 @@ def run(
 ) -> None:
     """Run what is missing, then write the report."""
     from ablate.api import run_specs
-    from ablate.sweep.spec import load_spec
+    from ablate.spec.spec import load_spec
 
     names, overrides = _split(arguments)
     specs = [load_spec(name, overrides, profile, _seeds(seeds)) for name in names]
@@ -93,15 +93,16 @@ def plan(
 ) -> None:
     """Show the arms, cells, cached runs, traps, costs and power."""
     from ablate.cli.plans import print_plan
-    from ablate.sweep.course import Course
-    from ablate.sweep.estimates import estimate
-    from ablate.sweep.seed_counts import reach
-    from ablate.sweep.spec import load_spec
+    from ablate.launch.probe import time_steps
+    from ablate.planning.estimates import estimate
+    from ablate.planning.seed_counts import reach
+    from ablate.spec.spec import load_spec
+    from ablate.sweep.stages import Course
 
     spec, overrides = _one_sweep("plan", arguments)
     loaded = load_spec(spec, overrides, profile, _seeds(seeds))
     planned = Course(loaded, out, True if gpu_gib else None).plan()
-    costs = estimate(planned, out, gpu_gib=gpu_gib, probe=probe)
+    costs = estimate(planned, out, gpu_gib=gpu_gib, probe=time_steps if probe else None)
     print_plan(planned.manifest, costs, reach(planned.manifest, out, loaded.spread), out, as_json=as_json)
 
 
@@ -113,8 +114,8 @@ def tricks(
 ) -> None:
     """List the tricks and recipes, or describe one."""
     from ablate.cli.catalogue import print_catalogue
-    from ablate.sweep.spec import load_catalogue
-    from ablate.sweep.yaml_nodes import Node
+    from ablate.spec.spec import load_catalogue
+    from ablate.spec.yaml_nodes import Node
 
     files = [Node(each, Origin("--plugin"), each) for each in plugin or ()]
     print_catalogue(load_catalogue(files, Path()), name, as_json=as_json)
@@ -167,7 +168,7 @@ def compare(
     """Give verdicts and a report for runs that were made with any trainer."""
     if not (source := file or mlflow) or (file and mlflow):
         raise InputError("give a file or --mlflow, and not both.")
-    from ablate.analysis.outside import Columns
+    from ablate.analysis.external_runs import Columns
     from ablate.cli import comparison
 
     if file and comparison.holds_claims(file):
@@ -196,7 +197,7 @@ def evaluate(
     """Score a sweep's finished runs again, without training."""
     from ablate.api import carry_out
     from ablate.cli.plans import stored_sweeps
-    from ablate.sweep.execute import Executor, open_launcher
+    from ablate.launch.execute import Executor, open_launcher
     from ablate.sweep.rescore import plan_rescoring
 
     planned = plan_rescoring(stored_sweeps(sweep, out)[0], out, overrides or [], regrade=regrade)
@@ -210,9 +211,9 @@ def reproduce(run_id: RunId, out: Out = DEFAULT_OUT, as_json: Json = False) -> N
     """Make one run again from its record, and compare."""
     from ablate.cli.reproduction import print_reproduction
     from ablate.records.run_folder import find_run
-    from ablate.sweep import stored
+    from ablate.sweep import reproduce
 
-    found = stored.reproduce(find_run(out, run_id))
+    found = reproduce.reproduce(find_run(out, run_id))
     print_reproduction(found, as_json=as_json)
     if found["status"] == "failed" or (found["bit_exact"] and found["first_difference"]):
         raise typer.Exit(RUN_FAILED)
@@ -222,9 +223,9 @@ def reproduce(run_id: RunId, out: Out = DEFAULT_OUT, as_json: Json = False) -> N
 def export(run_id: RunId, folder: Annotated[Path, typer.Argument(metavar="DIR")], out: Out = DEFAULT_OUT) -> None:
     """Write a run's final weights for from_pretrained."""
     from ablate.records.run_folder import find_run
-    from ablate.sweep import stored
+    from ablate.sweep import reproduce
 
-    stored.export(find_run(out, run_id), folder)
+    reproduce.export(find_run(out, run_id), folder)
     print(folder)
 
 
@@ -266,7 +267,7 @@ def inspect(
 ) -> None:
     """Show the prompts, their lengths, and how often the starting model solves them."""
     from ablate.cli.inspection import print_inspection
-    from ablate.sweep.spec import load_spec
+    from ablate.spec.spec import load_spec
 
     spec, overrides = _one_sweep("data inspect", arguments)
     print_inspection(load_spec(spec, overrides, profile), problems, save, as_json=as_json)
@@ -339,7 +340,7 @@ def _conclude(work: "Callable[[], list[Findings]]", out: Path, *, as_json: bool)
 
 
 def _seeds(text: str | None) -> Any:
-    from ablate.sweep.yaml_nodes import load_argument
+    from ablate.spec.yaml_nodes import load_argument
 
     return None if text is None else load_argument("--seeds", text).plain()
 

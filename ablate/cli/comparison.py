@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from ablate.analysis import outside
+from ablate.analysis import external_runs
 from ablate.analysis.claims import check_claims
 from ablate.analysis.findings import Findings
 from ablate.analysis.scoreboard import read_scoreboards
@@ -24,7 +24,13 @@ from ablate.values import build
 
 
 def compare(
-    source: Path | str, baseline: str, columns: outside.Columns, name: str | None, question: str, out: Path, **rule: Any
+    source: Path | str,
+    baseline: str,
+    columns: external_runs.Columns,
+    name: str | None,
+    question: str,
+    out: Path,
+    **rule: Any,
 ) -> Findings:
     """`source` is a file, or the name of an MLflow experiment. `rule` holds the fields of the criterion."""
     criterion = build(Criterion, {"metric": columns.score, **rule})
@@ -32,13 +38,13 @@ def compare(
         raise InputError(f"should be . or , but is {columns.decimal!r}.", Origin("--decimal"))
     name = _free_name(name, source.stem if isinstance(source, Path) else source, out)
     if isinstance(source, Path):
-        results, notes = outside.from_rows(read_rows(source, [columns.arm, columns.seed, columns.score]), columns)
+        results, notes = external_runs.from_rows(read_rows(source, [columns.arm, columns.seed, columns.score]), columns)
     else:
-        from ablate.sweep.tracking import read_experiment
+        from ablate.tracking.mlflow import read_experiment
 
-        results, notes = outside.from_mlflow(read_experiment(out, source, columns.score), columns)
+        results, notes = external_runs.from_mlflow(read_experiment(out, source, columns.score), columns)
     command = shlex.join(["ablate", *sys.argv[1:]])
-    findings = outside.judge(results, baseline, criterion, notes, name=name, question=question, command=command)
+    findings = external_runs.judge(results, baseline, criterion, notes, name=name, question=question, command=command)
     write_report(findings, out)
     return findings
 

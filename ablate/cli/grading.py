@@ -11,12 +11,12 @@ from ablate.config.rewards import READS_THE_ANSWER, Reward
 from ablate.errors import InputError, Origin
 from ablate.rewards.grader import Grader, mean_details, tolerance
 from ablate.rewards.marks import FORMATTED, Attempt
-from ablate.sweep.reward_specs import read_rewards
-from ablate.sweep.yaml_nodes import Node, load_argument
+from ablate.spec.reward_specs import read_rewards
+from ablate.spec.yaml_nodes import Node, load_argument
 from ablate.tables import read_table
 from ablate.tables.table import Table
 from ablate.tasks import columns
-from ablate.tasks.cells import as_text, prompt_of
+from ablate.tasks.fields import as_text, prompt_of
 
 FAULTS_SHOWN = 5
 

@@ -11,20 +11,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ablate import machine
 from ablate.cli.output import say, say_json, say_table
 from ablate.config import RunConfig
 from ablate.errors import InputError, Origin
+from ablate.launch.execute import check_writable
+from ablate.launch.local import check_machine
+from ablate.planning.setups import Setup, SetupBuilder
 from ablate.records import files
 from ablate.records.manifest import cell_label
-from ablate.sweep import checkpoints, machine
-from ablate.sweep.execute import check_writable
-from ablate.sweep.launch import check_machine
-from ablate.sweep.setups import Resolver, Setup
-from ablate.sweep.spec import Spec
+from ablate.spec import model_source
+from ablate.spec.spec import Spec
 from ablate.tasks.problem import Problem
 
 if TYPE_CHECKING:
-    from ablate.train.survey import Tried
+    from ablate.train.inspect_data import Tried
 
 BAR = 40
 MOST_BINS = 17
@@ -39,7 +40,7 @@ def print_inspection(spec: Spec, problems: str, save: Path | None, *, as_json: b
         check_writable(save.parent, Origin("--save"))
         if os.path.exists(save) or save.suffix != ".jsonl" or count == 0:
             raise InputError("give a new file that ends in .jsonl, and --problems above 0.", Origin("--save"))
-    setup = Resolver(spec, bool(machine.gpus())).setup(spec.baseline, *spec.cells[0])
+    setup = SetupBuilder(spec, bool(machine.gpus())).setup(spec.baseline, *spec.cells[0])
     if save and setup.config.data.train.task:
         raise InputError(
             "a generated task has its own check, which a file would lose. Vary its `size`.", Origin("--save")
@@ -56,16 +57,16 @@ def _inspect(setup: Setup, count: int | None, save: Path | None) -> dict[str, An
     import transformers
 
     from ablate.rewards.grader import RewardError
-    from ablate.train import preflight, survey
-    from ablate.train.tokenizer import Tokenizer
+    from ablate.train import inspect_data, preflight
+    from ablate.train.rollouts.tokenizer import Tokenizer
 
     transformers.logging.disable_progress_bar()
     config = _for_one_process(setup.config)
     check_machine(config)
-    folder = Path(checkpoints.fetch(setup.checkpoint, weights=count != 0).folder)
+    folder = Path(model_source.fetch(setup.model, weights=count != 0).folder)
     preflight.preflight(config, folder, setup.dataset)
     tokenizer = Tokenizer(folder, config)
-    parts = survey.describe(setup.dataset, tokenizer)
+    parts = inspect_data.describe(setup.dataset, tokenizer)
     found = {
         "model": config.model.path,
         "cell": setup.cell,
@@ -78,7 +79,7 @@ def _inspect(setup: Setup, count: int | None, save: Path | None) -> dict[str, An
     if count == 0:
         return found
     try:
-        tried = survey.try_out(config, folder, setup.dataset, tokenizer, count)
+        tried = inspect_data.try_out(config, folder, setup.dataset, tokenizer, count)
     except RewardError as error:
         raise InputError(str(error)) from None
     if save:

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ablate.cli.output import say, say_json, say_table
+from ablate.planning.estimates import Costs
+from ablate.planning.seed_counts import Reach
 from ablate.records.manifest import (
     TRIALS,
     Manifest,
@@ -17,9 +19,7 @@ from ablate.records.manifest import (
     sweep_names,
 )
 from ablate.records.run_folder import RESULTS, Outcome, RunFolder, stored_ids
-from ablate.sweep.estimates import Estimate
-from ablate.sweep.seed_counts import Reach
-from ablate.sweep.yaml_nodes import load_file
+from ablate.spec.yaml_nodes import load_file
 
 
 def stored_sweeps(sweep: str | None, out: Path) -> list[Manifest]:
@@ -39,7 +39,7 @@ def stored_trials(sweep: str | None, out: Path) -> list[Manifest]:
     return [each.model_copy(update={"name": f"{each.name}, trials"}) for each in found]
 
 
-def print_plan(manifest: Manifest, estimate: Estimate, reach: Reach | None, out: Path, *, as_json: bool) -> None:
+def print_plan(manifest: Manifest, estimate: Costs, reach: Reach | None, out: Path, *, as_json: bool) -> None:
     runs = _runs(manifest, out)
     cached = {run["id"] for run in runs if run["status"] in RESULTS}
     if as_json:
@@ -97,7 +97,7 @@ def _print_reach(reach: Reach | None) -> None:
         )
 
 
-def _print_estimate(estimate: Estimate) -> None:
+def _print_estimate(estimate: Costs) -> None:
     if estimate.gpu_gib:
         say(f"GPU memory: about {estimate.gpu_gib:.0f} GiB a rank.")
     say(f"Disk: about {estimate.disk_gib:,.3f} GiB in all, and up to {estimate.disk_gib_a_run:,.3f} GiB for one run.")

@@ -12,9 +12,9 @@ import yaml
 
 from ablate.errors import InputError, Origin
 from ablate.records.manifest import folder_name
-from ablate.sweep.paths import data_paths, missing_path
-from ablate.sweep.schema import sweep_schema
-from ablate.sweep.yaml_nodes import Node
+from ablate.spec.paths import data_paths, missing_path
+from ablate.spec.schema import sweep_schema
+from ablate.spec.yaml_nodes import Node
 from ablate.terminal import printable, tell
 
 SCHEMA_FILE = "ablate.schema.json"

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from ablate.errors import InputError, Origin
-from ablate.sweep.mirror import DATABASE, users_tracking_uri
 from ablate.terminal import tell
+from ablate.tracking.mirror import DATABASE, users_tracking_uri
 
 HOST = "127.0.0.1"
 # The server would otherwise start job workers, and fetch a catalogue of models from the internet.

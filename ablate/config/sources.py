@@ -10,7 +10,7 @@ from ablate.values import Value
 PLACES = ("path", "hub", "task")
 
 
-class Range(Value):
+class RowRange(Value):
     min: float | None = None
     max: float | None = None
 
@@ -30,7 +30,7 @@ class Source(Value):
     answer: Text | None = None
     name: Name | None = None
     by: Text | None = None
-    where: dict[str, str | list[str] | Range] = Field(default={})
+    where: dict[str, str | list[str] | RowRange] = Field(default={})
     count: Count | None = None
     pick: Literal["random", "easiest", "hardest", "proportional"] = "random"
     difficulty: Text = "difficulty"

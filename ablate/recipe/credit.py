@@ -7,61 +7,61 @@ from typing import TYPE_CHECKING
 from ablate.errors import InputError
 from ablate.recipe import moments, slots
 from ablate.recipe.inputs import Inputs
-from ablate.recipe.lineup import Lineup, ask
+from ablate.recipe.slot_table import SlotTable, ask
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-def shaped_parts(lineup: Lineup, given: Inputs, *, apart: bool) -> Tensor:
+def shaped_parts(table: SlotTable, given: Inputs, *, apart: bool) -> Tensor:
     """[B, K]: the transformed score, or if `apart` each of its components, and then each added term."""
     import torch
 
     parts = list(given.components.unbind(1)) if apart else [given.rewards]
-    for transform in lineup.of(slots.RewardTransform):
+    for transform in table.of(slots.RewardTransform):
         parts = [ask(transform.transform, given.replace(rewards=part), like=part).double() for part in parts]
-        lineup.note(transform.metric, torch.stack(parts).sum(0) != given.rewards)
-    for term in lineup.of(slots.RewardTerm):
+        table.note(transform.metric, torch.stack(parts).sum(0) != given.rewards)
+    for term in table.of(slots.RewardTerm):
         parts.append(ask(term.term, given, like=given.rewards).double())
-        lineup.note(term.metric, parts[-1] != 0)
+        table.note(term.metric, parts[-1] != 0)
     return torch.stack(parts, 1)
 
 
-def kept(lineup: Lineup, given: Inputs) -> Tensor:
+def kept(table: SlotTable, given: Inputs) -> Tensor:
     remaining = given.groups >= 0
-    for group_filter in lineup.of(slots.GroupFilter):
+    for group_filter in table.of(slots.GroupFilter):
         accepted = ask(group_filter.accept, given, like=given.rewards).bool()
         if moments.varies(accepted.double(), given.groups).any():
             raise InputError(
                 f"{group_filter.name} must accept whole groups. To drop single responses, use a TokenMask."
             )
-        lineup.note(group_filter.metric, ~accepted)
+        table.note(group_filter.metric, ~accepted)
         remaining = remaining & accepted
     return remaining
 
 
-def advantages(lineup: Lineup, given: Inputs) -> Tensor:
-    given = with_token_rewards(lineup, given)
+def advantages(table: SlotTable, given: Inputs) -> Tensor:
+    given = with_token_rewards(table, given)
     given = given.replace(counted=given.groups >= 0)
-    for token_mask in lineup.of(slots.TokenMask):
+    for token_mask in table.of(slots.TokenMask):
         given = given.replace(counted=given.counted & ask(token_mask.counted, given, like=given.rewards))
     result = given.to_go
-    for baseline in lineup.of(slots.Baseline):
+    for baseline in table.of(slots.Baseline):
         result = ask(baseline.subtract, given, like=given.mask)
-        lineup.note(baseline.metric, ((result != given.to_go) & given.mask).any(1))
-    for scale in lineup.of(slots.Scale):
+        table.note(baseline.metric, ((result != given.to_go) & given.mask).any(1))
+    for scale in table.of(slots.Scale):
         unscaled, result = result, ask(scale.rescale, result, given, like=given.mask)
-        lineup.note(scale.metric, ((result != unscaled) & given.mask).any(1))
+        table.note(scale.metric, ((result != unscaled) & given.mask).any(1))
     return result.where(given.mask, 0.0)
 
 
-def with_token_rewards(lineup: Lineup, given: Inputs) -> Inputs:
+def with_token_rewards(table: SlotTable, given: Inputs) -> Inputs:
     """Adds `token_rewards` and `to_go`, and makes `rewards` each response's total."""
     mask = given.mask
     added = given.rewards.new_zeros(mask.shape)
-    for trick in lineup.of(slots.TokenReward):
+    for trick in table.of(slots.TokenReward):
         own = ask(trick.token_reward, given, like=mask).detach()
-        lineup.note(trick.metric, own != 0, mask)
+        table.note(trick.metric, own != 0, mask)
         added = added + own.where(mask, 0.0)
     is_last = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
     return given.replace(

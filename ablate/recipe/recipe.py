@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ablate.errors import InputError
 from ablate.recipe import credit, objective, slots
 from ablate.recipe.inputs import Inputs, checked
-from ablate.recipe.lineup import Lineup, ask
+from ablate.recipe.slot_table import SlotTable, ask
 from ablate.recipe.tally import Tally
 from ablate.recipe.trick import Trick
 
@@ -24,26 +24,26 @@ class Recipe:
     """
 
     def __init__(self, tricks: Iterable[Trick] = (), *, _tally: Tally | None = None) -> None:
-        self._lineup = Lineup(tricks, _tally)
+        self._table = SlotTable(tricks, _tally)
 
     def shape(self, rewards: Any, mask: Any = None, **inputs: Any) -> Tensor:
         """Apply the reward tricks to raw scores: [B] or [B, K] -> [B], or [B, K] if a trick needs several apart."""
         apart = "components" in needs(self)
-        parts = credit.shaped_parts(self._lineup, self._given(rewards=rewards, mask=mask, **inputs), apart=apart)
+        parts = credit.shaped_parts(self._table, self._given(rewards=rewards, mask=mask, **inputs), apart=apart)
         return _like(parts if apart and parts.shape[1] > 1 else parts.sum(1), rewards)
 
     def keep(self, rewards: Any, groups: Any, **inputs: Any) -> Tensor:
         """Which responses are in groups that every filter accepts, from raw scores: [B] or [B, K], [B] -> [B] bool."""
-        return credit.kept(self._lineup, self._given(rewards=rewards, groups=groups, **inputs))
+        return credit.kept(self._table, self._given(rewards=rewards, groups=groups, **inputs))
 
     def advantages(self, rewards: Any, groups: Any, mask: Any, **inputs: Any) -> Tensor:
         """Advantages of a whole batch, from shaped rewards: [B] or [B, K], [B] of ids, [B, T] -> [B, T]."""
         given = self._given(rewards=rewards, groups=groups, mask=mask, **inputs)
-        return _like(credit.advantages(self._lineup, given).detach(), rewards)
+        return _like(credit.advantages(self._table, given).detach(), rewards)
 
     def returns(self, rewards: Any, mask: Any, **inputs: Any) -> Tensor:
         """What the critic should predict, from shaped rewards: [B] or [B, K], [B, T] -> [B, T]."""
-        given = credit.with_token_rewards(self._lineup, self._given(rewards=rewards, mask=mask, **inputs))
+        given = credit.with_token_rewards(self._table, self._given(rewards=rewards, mask=mask, **inputs))
         return _like(ask(self._critic().targets, given, like=given.mask).detach().where(given.mask, 0.0), rewards)
 
     def weights(self, mask: Any, **inputs: Any) -> Tensor:
@@ -51,24 +51,24 @@ class Recipe:
 
         Where a trick selects tokens for one term of the loss only, there is a third dimension for the terms.
         """
-        return objective.weights(self._lineup, self._given(mask=mask, **inputs))
+        return objective.weights(self._table, self._given(mask=mask, **inputs))
 
     def loss(
         self, logp: Tensor, old_logp: Any, advantages: Any, mask: Any, *, weights: Tensor | None = None, **inputs: Any
     ) -> Tensor:
         """The loss of a whole mini-batch or, given some rows of its `weights`, those rows' part of it."""
         given = self._given(logp=logp, old_logp=old_logp, advantages=advantages, mask=mask, **inputs)
-        return objective.loss(self._lineup, given, weights)
+        return objective.loss(self._table, given, weights)
 
     def value_loss(
         self, values: Tensor, old_values: Any, returns: Any, mask: Any, *, weights: Tensor | None = None, **inputs: Any
     ) -> Tensor:
         """The critic's loss, whole or in parts like `loss`."""
         given = self._given(values=values, old_values=old_values, returns=returns, mask=mask, **inputs)
-        return objective.value_loss(self._lineup, self._critic(), given, weights)
+        return objective.value_loss(self._table, self._critic(), given, weights)
 
     def __iter__(self) -> Iterator[Trick]:
-        return iter(self._lineup.tricks)
+        return iter(self._table.tricks)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and tuple(self) == tuple(other)
@@ -80,10 +80,10 @@ class Recipe:
         return f"Recipe({', '.join(map(str, self))})"
 
     def _given(self, **inputs: Any) -> Inputs:
-        return checked(**inputs).replace(note=self._lineup.note)
+        return checked(**inputs).replace(note=self._table.note)
 
     def _critic(self) -> slots.Critic:
-        if not (critics := self._lineup.of(slots.Critic)):
+        if not (critics := self._table.of(slots.Critic)):
             raise InputError("no trick in this recipe has a critic.")
         return critics[0]
 

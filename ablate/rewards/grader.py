@@ -8,8 +8,8 @@ from itertools import islice
 from statistics import fmean
 
 from ablate.config.rewards import DEFAULT_REWARDS, Reward
-from ablate.rewards.judge import Groups, Judge
 from ablate.rewards.marks import FORMATTED, Fault, Mark
+from ablate.rewards.process import Groups, RewardProcess
 from ablate.terminal import tell
 
 FAULTS_LOGGED = 100
@@ -39,14 +39,14 @@ class Grader:
     def __init__(self, rewards: Sequence[Reward] = DEFAULT_REWARDS, threads: int = 1) -> None:
         self._rewards = rewards
         self._threads = threads
-        self._judges: dict[str, Judge] = {}
+        self._processes: dict[str, RewardProcess] = {}
         self._prefers_accuracy = False
         self._logged = 0
 
     def for_evaluation(self, rewards: Sequence[Reward]) -> "Grader":
         """It shares this one's processes. As in verl, a function's `acc` counts in place of its `score`."""
         other = Grader(rewards, self._threads)
-        other._judges, other._prefers_accuracy = self._judges, True
+        other._processes, other._prefers_accuracy = self._processes, True
         return other
 
     def grade(self, groups: Groups, tolerated: float = math.inf) -> list[list[Grade]]:
@@ -55,13 +55,13 @@ class Grader:
         return [self._combine([list(islice(column, len(group))) for column in columns]) for group in groups]
 
     def close(self) -> None:
-        for judge in self._judges.values():
-            judge.close()
+        for process in self._processes.values():
+            process.close()
 
     def _marks(self, reward: Reward, groups: Groups, tolerated: float) -> list[Mark]:
         key = reward.model_dump_json(exclude={"name", "weight"})
         marks, faults = [], []
-        for mark in self._judges.setdefault(key, Judge(reward, self._threads)).marks(groups):
+        for mark in self._processes.setdefault(key, RewardProcess(reward, self._threads)).marks(groups):
             marks.append(mark)
             if mark.fault:
                 faults.append(f"{reward.label}: {mark.message}")

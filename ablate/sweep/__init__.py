@@ -1,1 +1,1 @@
-"""From a sweep file to finished runs. Only the workers import torch."""
+"""The stages of a sweep (search, pilot, final runs), and what can be done with its stored runs."""

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from ablate.config import RunConfig
 from ablate.errors import InputError, Origin
+from ablate.planning.job import Job, Rescoring
+from ablate.planning.plan import Plan
+from ablate.planning.setups import described
 from ablate.records.manifest import Manifest, Variant
 from ablate.records.run_folder import RESULTS, RunFolder
-from ablate.sweep import identity
-from ablate.sweep.job import Job, Rescoring
-from ablate.sweep.layer import Layer
-from ablate.sweep.plan import Plan
-from ablate.sweep.resolve import merge_source, sources
-from ablate.sweep.setups import described
-from ablate.sweep.spec import parse_overrides
-from ablate.sweep.stored import stored_job
+from ablate.run_ids import ingredients
+from ablate.spec.merge import merge_source, sources
+from ablate.spec.settings import Layer
+from ablate.spec.spec import parse_overrides
+from ablate.sweep.reproduce import stored_job
 from ablate.tasks.dataset import load_dataset
 
 
@@ -103,10 +103,8 @@ def _job(job: Job, layer: Layer, seen: set[int], out: Path, *, regrade: bool) ->
     source = RunFolder(out, job.run_id)
     attempt = (source.read("provenance") or {})["attempt"]
     rescoring = Rescoring(source=job.run_id, attempt=attempt, regrade=regrade, trained_on=overlap)
-    decided_by = identity.ingredients(config, job.checkpoint.fingerprint, dataset) | {
-        "rescoring": rescoring.model_dump()
-    }
-    run_id = identity.run_id(decided_by, job.seed)
+    decided_by = ingredients.ingredients(config, job.model.fingerprint, dataset) | {"rescoring": rescoring.model_dump()}
+    run_id = ingredients.run_id(decided_by, job.seed)
     return job.model_copy(update={"run_id": run_id, "config": config, "rescoring": rescoring})
 
 

@@ -8,18 +8,19 @@ from typing import Any
 
 import yaml
 
+from ablate import machine
 from ablate.analysis.runs import load_runs
 from ablate.errors import InputError, LauncherError
+from ablate.launch.execute import Executor
+from ablate.planning.plan import Plan, assemble
+from ablate.planning.setups import Setup, SetupBuilder
 from ablate.records import files
 from ablate.records.manifest import TRIALS, Cell, Search, Trial, label_in
-from ablate.sweep import identity, machine
-from ablate.sweep.execute import Executor
-from ablate.sweep.layer import Layer
-from ablate.sweep.plan import Plan, assemble
-from ablate.sweep.setups import Resolver, Setup
-from ablate.sweep.spec import TRIAL_SEEDS, WINNER, Spec
-from ablate.sweep.study import Asked, Study
-from ablate.sweep.yaml_nodes import Node
+from ablate.run_ids import ingredients
+from ablate.spec.settings import Layer
+from ablate.spec.spec import TRIAL_SEEDS, WINNER, Spec
+from ablate.spec.yaml_nodes import Node
+from ablate.sweep.optuna_study import Asked, Study
 from ablate.terminal import tell
 
 JOURNAL = "optuna.log"
@@ -39,7 +40,7 @@ class Subject:
 
 
 @dataclass
-class Attempt:
+class TrialState:
     subject: Subject
     asked: Asked
     setup: Setup | None = None
@@ -53,7 +54,7 @@ class Searcher:
     def __init__(self, spec: Spec, out: Path, has_gpus: bool | None) -> None:
         assert spec.space
         self._spec, self._space, self._out = spec, spec.space, out
-        self._resolver = Resolver(spec, bool(machine.gpus()) if has_gpus is None else has_gpus)
+        self._builder = SetupBuilder(spec, bool(machine.gpus()) if has_gpus is None else has_gpus)
         self._seeds = [TRIAL_SEEDS + seed for seed in range(spec.space.budget.seeds)]
         self._origin = next(iter(spec.space.nodes.values())).origin
         self._journal = out / spec.name / JOURNAL
@@ -121,15 +122,15 @@ class Searcher:
             label = f"{label_in(each.subject.arm, each.subject.cell)}, trial {each.asked.trial.number}"
             tell(f"{label}: {state}. {reason or f'{self._criterion.metric} is {score:.3f}.'}")
 
-    def _attempt(self, subject: Subject, asked: Asked, executor: Executor) -> Attempt:
+    def _attempt(self, subject: Subject, asked: Asked, executor: Executor) -> TrialState:
         try:
             setup = self._setup(subject, asked.trial.number, asked.settings)
             executor.check(self._plan([setup]))
         except InputError as error:
-            return Attempt(subject, asked, ending=("invalid", None, error.message))
-        return Attempt(subject, asked, setup)
+            return TrialState(subject, asked, ending=("invalid", None, error.message))
+        return TrialState(subject, asked, setup)
 
-    def _judge(self, attempt: Attempt, study: Study, plan: Plan) -> tuple[str, float | None, str] | None:
+    def _judge(self, attempt: TrialState, study: Study, plan: Plan) -> tuple[str, float | None, str] | None:
         """Step by step, so that the ending does not depend on when it is looked at."""
         runs = load_runs(plan.manifest, self._out)
         curves, schedule = [run.curve(self._criterion.metric) for run in runs], runs[0].schedule
@@ -150,7 +151,7 @@ class Searcher:
         return "failed", None, next((each.reason for each in outcomes if each.reason), "It never recorded the metric.")
 
     def _subject(self, arm: str, cell: Cell, layer: Layer) -> Subject:
-        plain = self._resolver.setup(arm, cell, layer)
+        plain = self._builder.setup(arm, cell, layer)
         self._check_scored_alike(plain, layer)
         data = plain.config.data
         if not data.validation and not data.train.task:
@@ -161,11 +162,11 @@ class Searcher:
         validation = self._spec.layer(
             {f"data.validation.{key}": Node(x, self._origin, str(x)) for key, x in parts.items()}
         )
-        ingredients = self._resolver.setup(arm, cell, layer, validation).ingredients
+        decided_by = self._builder.setup(arm, cell, layer, validation).ingredients
         scoring = self._criterion.model_dump(include={"metric", "goal", "score_last"})
         space = [repr(self._space.dimensions), self._space.trials == self._space.grid_size, self._code()]
         space.append(self._space.budget.prune)
-        digest = identity.run_id({"run": ingredients, "scoring": scoring, "space": space}, len(self._seeds))
+        digest = ingredients.run_id({"run": decided_by, "scoring": scoring, "space": space}, len(self._seeds))
         return Subject(arm, cell, layer, validation, f"{label_in(arm, cell)} {digest}")
 
     def _check_scored_alike(self, plain: Setup, layer: Layer) -> None:
@@ -173,7 +174,7 @@ class Searcher:
             if key in self._spec.profile.conditions or key.startswith("data."):
                 for value in dimension if isinstance(dimension, list) else (dimension.low, dimension.high):
                     chosen = self._spec.layer(self._space.settings({key: value}))
-                    dataset = self._resolver.setup(plain.arm, plain.cell, layer, chosen).dataset
+                    dataset = self._builder.setup(plain.arm, plain.cell, layer, chosen).dataset
                     if dataset.digests["eval"] != plain.dataset.digests["eval"]:
                         raise self._space.nodes[key].error(
                             "this changes the evaluation problems. Set data.eval in base."
@@ -187,14 +188,14 @@ class Searcher:
             choices = self._space.dimensions.get(key, [])
             for choice in choices if isinstance(choices, list) else []:
                 names |= {trick.name for trick in known.named_recipe(choice)} if choice in known.recipes else {choice}
-        return [identity.trick_code(known.tricks[name], known.homes.get(name)) for name in sorted(names - {None})]
+        return [ingredients.trick_code(known.tricks[name], known.homes.get(name)) for name in sorted(names - {None})]
 
     def _study(self, subject: Subject) -> Study:
         return Study(self._journal, subject.name, self._space, self._criterion.goal)
 
     def _setup(self, subject: Subject, number: int, settings: dict[str, Any]) -> Setup:
         chosen = self._spec.layer(self._space.settings(settings))
-        setup = self._resolver.setup(subject.arm, subject.cell, subject.layer, subject.validation, chosen)
+        setup = self._builder.setup(subject.arm, subject.cell, subject.layer, subject.validation, chosen)
         return replace(setup, arm=f"{subject.arm} trial {number}")
 
     def _plan(self, setups: list[Setup]) -> Plan:

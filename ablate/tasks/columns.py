@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ablate.errors import InputError, Origin, unknown
 from ablate.tables.table import Column, Table, folded, inside, matching, unpacked
-from ablate.tasks.cells import answer_of, as_text, prompt_of
+from ablate.tasks.fields import answer_of, as_text, prompt_of
 from ablate.tasks.problem import Messages, Problem
 from ablate.tasks.problems import facts_of
 

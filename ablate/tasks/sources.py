@@ -15,7 +15,7 @@ from ablate.errors import InputError, Origin
 from ablate.seeds import derive_seed
 from ablate.tables import read_table
 from ablate.tables.table import Table, clean
-from ablate.tasks import arithmetic, columns, handover, puzzle, tiers
+from ablate.tasks import arithmetic, columns, puzzle, row_cache, tiers
 from ablate.tasks.problem import Split
 from ablate.tasks.problems import Problems
 
@@ -25,7 +25,7 @@ MOST_SETS = 100
 
 
 @dataclass(frozen=True)
-class Found:
+class LoadedSource:
     sets: dict[str, Problems]
     """By name. There is one, unless the source is divided `by` a column."""
     notes: tuple[str, ...] = ()
@@ -38,9 +38,9 @@ class Found:
         return hashlib.sha256(repr([self.answer, *(table.digest for table in self.tables)]).encode() + rows).hexdigest()
 
 
-def read_source(source: Source, use: Split, *, graded: bool) -> Found:
+def read_source(source: Source, use: Split, *, graded: bool) -> LoadedSource:
     if source.task:
-        return Found({name_of(source): _generate(source.task, source.size, use)})
+        return LoadedSource({name_of(source): _generate(source.task, source.size, use)})
     if source.by and use != "eval":
         raise InputError("`by` divides data.eval into sets. To use some of these rows, set `where`.")
     return _read(source.model_dump_json(), use, graded, tuple(map(_stamp, source.paths)))
@@ -54,7 +54,7 @@ def name_of(source: Source) -> str:
 
 
 @lru_cache(maxsize=32)
-def _read(settings: str, use: Split, graded: bool, stamps: tuple[object, ...]) -> Found:
+def _read(settings: str, use: Split, graded: bool, stamps: tuple[object, ...]) -> LoadedSource:
     """A worker that is forked from a process that has read the source gets it for nothing, unless a file changed."""
     source = Source.model_validate_json(settings)
     name, tables = name_of(source), _tables(source, use)
@@ -63,7 +63,7 @@ def _read(settings: str, use: Split, graded: bool, stamps: tuple[object, ...]) -
         reader = columns.Reader(table, source.question, source.answer, graded=graded)
         check = partial(reader.facts, tiers.wanted_rows(table, source.where))
         # Nothing shows whether a data set on the hub has changed since another process read it.
-        facts = check() if source.hub else handover.remembered((settings, use, graded, stamps, index), check)
+        facts = check() if source.hub else row_cache.remembered((settings, use, graded, stamps, index), check)
         parts.append(Problems(reader.problem, facts))
     rows, pairs = Problems.joined(parts), list(zip(tables, parts, strict=True))
     if not rows:
@@ -85,7 +85,7 @@ def _read(settings: str, use: Split, graded: bool, stamps: tuple[object, ...]) -
         if source.count or source.max_yes_no is not None:
             sets[label] = tiers.tier(sets[label], None if difficulty is None else difficulty[members][firsts], source)
             notes.append(f"{label}: chose {len(sets[label])} of {len(firsts)} problems.")
-    return Found(sets, tuple(notes), tuple(tables), source.answer)
+    return LoadedSource(sets, tuple(notes), tuple(tables), source.answer)
 
 
 def _tables(source: Source, use: Split) -> list[Table]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ablate.config.sources import Range, Source
+from ablate.config.sources import RowRange, Source
 from ablate.errors import InputError
 from ablate.tables.table import Table, clean
 from ablate.tasks.columns import named
@@ -18,13 +18,13 @@ from ablate.tasks.problems import Problems
 NUMBER = re.compile(r"(?:level )?([-+]?(?:\d+[.,]?\d*|\.\d+)(?:e[-+]?\d+)?)", re.ASCII)
 
 
-def wanted_rows(table: Table, where: Mapping[str, str | list[str] | Range]) -> Iterable[bool]:
+def wanted_rows(table: Table, where: Mapping[str, str | list[str] | RowRange]) -> Iterable[bool]:
     if not where:
         return repeat(True)
     rows = list(range(len(table)))
     # Ranges come last, so that a row that is left out anyway need not hold a number.
-    for name, wanted in sorted(where.items(), key=lambda each: isinstance(each[1], Range)):
-        if isinstance(wanted, Range):
+    for name, wanted in sorted(where.items(), key=lambda each: isinstance(each[1], RowRange)):
+        if isinstance(wanted, RowRange):
             low, high = -math.inf if wanted.min is None else wanted.min, math.inf if wanted.max is None else wanted.max
             rows = [row for row, value in zip(rows, numbers(table, name, rows), strict=True) if low <= value <= high]
         else:

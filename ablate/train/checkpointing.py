@@ -14,10 +14,10 @@ import torch.distributed.checkpoint as dcp
 
 from ablate.config import RunConfig
 from ablate.records import files
+from ablate.records.checkpoints import Checkpoints
 from ablate.records.run_folder import RunFolder
-from ablate.records.snapshots import Snapshots
-from ablate.train.seams import Learner
-from ablate.train.world import World
+from ablate.train.distributed import World
+from ablate.train.protocols import Learner
 
 
 @dataclass
@@ -38,16 +38,16 @@ class Checkpointer:
     learner: Learner
     folder: RunFolder
     world: World
-    snapshots: Snapshots | None
+    checkpoints: Checkpoints | None
     """None where there is no folder that every rank can reach."""
 
     def save_if_due(self, position: Position) -> None:
         train = self.config.train
         periodic = train.checkpoint_every and position.step % train.checkpoint_every == 0
-        if self.snapshots is None or not (train.keep_optimizer if position.step == train.steps else periodic):
+        if self.checkpoints is None or not (train.keep_optimizer if position.step == train.steps else periodic):
             return
-        partial = self.snapshots.partial
-        with self.snapshots.adding(position.step, train.keep_checkpoints) if self.world.leads else nullcontext():
+        partial = self.checkpoints.partial
+        with self.checkpoints.adding(position.step, train.keep_checkpoints) if self.world.leads else nullcontext():
             self.world.gather(None)
             # As safetensors, because the default format is a pickle.
             writer = dcp.HuggingFaceStorageWriter(str(partial / "tensors"), save_distributed=True)
@@ -58,18 +58,18 @@ class Checkpointer:
                 for record in (*self.folder.path.glob("*.jsonl"), *self.folder.path.glob("provenance.json")):
                     shutil.copyfile(record, partial / record.name)
 
-    def restore(self, snapshot: Path) -> Position:
+    def restore(self, checkpoint: Path) -> Position:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            dcp.load(self.learner.state(), storage_reader=dcp.HuggingFaceStorageReader(str(snapshot / "tensors")))
+            dcp.load(self.learner.state(), storage_reader=dcp.HuggingFaceStorageReader(str(checkpoint / "tensors")))
         if self.world.leads:
-            self._restore_records(snapshot)
-        stored = files.read_json(snapshot / "position.json") or {}
+            self._restore_records(checkpoint)
+        stored = files.read_json(checkpoint / "position.json") or {}
         return Position(**{each.name: stored[each.name] for each in fields(Position)})
 
-    def _restore_records(self, snapshot: Path) -> None:
+    def _restore_records(self, checkpoint: Path) -> None:
         """A shorter run's checkpoint may end with an evaluation that this run would not have made."""
         scheduled = self.config.evaluation_steps()
-        rows = {path.stem: files.read_lines(path) for path in snapshot.glob("*.jsonl")}
+        rows = {path.stem: files.read_lines(path) for path in checkpoint.glob("*.jsonl")}
         for row in rows["metrics"]:
             if row["step"] not in scheduled:
                 evaluation = ("eval/", "validation/", "time/eval")

@@ -5,9 +5,9 @@ from typing import Any
 
 from ablate.recipe.tally import Tally
 from ablate.records.diagnostics import BOUNDS, OUTCOMES, PROBABILITY_BINS, TOKENS_KEPT
-from ablate.train.responder import Response
-from ablate.train.seams import Batch, TokenIds
-from ablate.train.tokenizer import Tokenizer
+from ablate.train.rollouts.responder import Response
+from ablate.train.rollouts.tokenizer import Tokenizer
+from ablate.train.types import Batch, TokenIds
 
 LEAST_REPEATED = 20
 

@@ -13,8 +13,8 @@ from ablate.rewards.marks import FORMATTED
 from ablate.seeds import derive_seed
 from ablate.tasks.dataset import Dataset
 from ablate.tasks.problems import Problems
-from ablate.train.responder import Group, Responder, Stopwatch
-from ablate.train.seams import Sampling
+from ablate.train.rollouts.responder import Group, Responder, Stopwatch
+from ablate.train.types import Sampling
 
 
 @dataclass(frozen=True)

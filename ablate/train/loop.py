@@ -16,12 +16,13 @@ from ablate.records.run_folder import Outcome, RunFolder
 from ablate.seeds import derive_seed
 from ablate.train import diagnostics
 from ablate.train.checkpointing import Checkpointer, Position
+from ablate.train.distributed import World
 from ablate.train.evaluation import Evaluator
-from ablate.train.preparation import prepare
-from ablate.train.responder import Responder, Stopwatch
-from ablate.train.rollout import Collector, Rollout
-from ablate.train.seams import Batch, DivergedError, Learner, StaleWeightsError
-from ablate.train.world import World
+from ablate.train.protocols import Learner
+from ablate.train.rollouts.preparation import prepare
+from ablate.train.rollouts.responder import Responder, Stopwatch
+from ablate.train.rollouts.rollout import Collector, Rollout
+from ablate.train.types import Batch, DivergedError, StaleWeightsError
 
 ROUNDING_GAP = 1e-4
 

@@ -13,12 +13,12 @@ from ablate.config.rewards import FunctionReward, ModelReward, Reward
 from ablate.errors import InputError
 from ablate.records.metrics import overlong_notes
 from ablate.rewards import model as reward_model
-from ablate.rewards.judge import Judge
+from ablate.rewards.process import RewardProcess
 from ablate.tasks.dataset import Dataset
-from ablate.train.lora import Adapter
-from ablate.train.prompts import fit
-from ablate.train.tokenizer import Tokenizer
-from ablate.train.world import needs_process_group
+from ablate.train.distributed import needs_process_group
+from ablate.train.learning.lora import Adapter
+from ablate.train.rollouts.prompts import fit
+from ablate.train.rollouts.tokenizer import Tokenizer
 
 PROCESS_BYTES = 600 * 2**20
 PROMPTS_CHECKED = 64
@@ -71,8 +71,8 @@ def check_rewards(rewards: list[Reward]) -> None:
         if isinstance(reward, ModelReward):
             reward_model.check(reward)
         elif isinstance(reward, FunctionReward):
-            with closing(Judge(reward)) as judge:
-                judge.start()
+            with closing(RewardProcess(reward)) as process:
+                process.start()
         _checked.add(key)
 
 

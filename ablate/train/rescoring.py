@@ -9,12 +9,12 @@ from ablate.records.run_folder import RunFolder
 from ablate.rewards.grader import Grader, tolerance
 from ablate.rewards.marks import Attempt
 from ablate.tasks.dataset import Dataset
+from ablate.train.distributed import World
 from ablate.train.evaluation import Evaluator, combine, summarise
 from ablate.train.models import load_model
-from ablate.train.responder import Group, Response
+from ablate.train.rollouts.responder import Group, Response
 from ablate.train.run import engines
-from ablate.train.seams import Completion
-from ablate.train.world import World
+from ablate.train.types import Completion
 
 
 def rescore(

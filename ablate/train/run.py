@@ -9,25 +9,25 @@ from transformers import PreTrainedModel
 
 from ablate.config import RunConfig
 from ablate.recipe.recipe import needs
+from ablate.records.checkpoints import Checkpoints
 from ablate.records.diagnostics import pool
 from ablate.records.run_folder import Outcome, RunFolder
-from ablate.records.snapshots import Snapshots
 from ablate.rewards.grader import Grader
 from ablate.seeds import derive_seed
 from ablate.tasks.dataset import Dataset
 from ablate.train.checkpointing import Checkpointer
+from ablate.train.distributed import World
 from ablate.train.evaluation import Evaluator
-from ablate.train.learner import ALONE, TorchLearner
+from ablate.train.learning.learner import ALONE, TorchLearner
 from ablate.train.loop import Loop
 from ablate.train.models import load_model
-from ablate.train.prompts import Fitted, fit
-from ablate.train.responder import Responder
-from ablate.train.rollout import Collector
-from ablate.train.sampler import TorchSampler
-from ablate.train.seams import Learner, Sampler
-from ablate.train.tokenizer import Tokenizer
-from ablate.train.vllm_sampler import VllmSampler
-from ablate.train.world import World
+from ablate.train.protocols import Learner, Sampler
+from ablate.train.rollouts.prompts import Fitted, fit
+from ablate.train.rollouts.responder import Responder
+from ablate.train.rollouts.rollout import Collector
+from ablate.train.rollouts.tokenizer import Tokenizer
+from ablate.train.sampling.sampler import TorchSampler
+from ablate.train.sampling.vllm_sampler import VllmSampler
 
 
 def train(
@@ -37,7 +37,7 @@ def train(
     dataset: Dataset,
     folder: RunFolder,
     world: World = ALONE,
-    snapshots: Snapshots | None = None,
+    checkpoints: Checkpoints | None = None,
     resume_from: Path | None = None,
 ) -> Outcome:
     """Train into `folder`. The device and precision in `config` are not `auto`."""
@@ -45,7 +45,7 @@ def train(
     with engines(config, model_folder, dataset, world) as (learner, responder, fitted):
         collector = Collector(responder, fitted.dataset.train, config.rollout, seed)
         evaluator = Evaluator(responder, fitted.dataset, config, seed, folder)
-        checkpointer = Checkpointer(config, learner, folder, world, snapshots)
+        checkpointer = Checkpointer(config, learner, folder, world, checkpoints)
         loop = Loop(config, seed, world, responder, learner, collector, evaluator, checkpointer, folder)
         outcome = loop.run(resume_from, fitted.metrics())
         if world.leads and (steps := folder.rows("diagnostics")):

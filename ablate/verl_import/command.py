@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ablate.errors import InputError, Origin
-from ablate.sweep.paths import missing_path
-from ablate.sweep.yaml_nodes import Node, load_file
+from ablate.spec.paths import missing_path
+from ablate.spec.yaml_nodes import Node, load_file
 from ablate.verl_import.override_values import parse_value
 
 MAIN = "verl.trainer.main_ppo"

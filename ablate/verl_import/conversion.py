@@ -18,7 +18,7 @@ OLD_PLACE = "verl 0.9.1's main_ppo ignores these older keys. They are read here 
 
 
 @dataclass(frozen=True)
-class Setting:
+class ConvertedSetting:
     value: Any
     sources: tuple[str, ...]
     """The verl keys that decide it. There are none where it stands in for something of verl's."""
@@ -40,8 +40,8 @@ class Conversion:
     """A reader that meets a wrong value records it and returns the default, so that one pass finds every fault."""
 
     def __init__(self, command: Command) -> None:
-        self.settings: dict[str, Setting] = {}
-        self.tricks: dict[str, Setting] = {}
+        self.settings: dict[str, ConvertedSetting] = {}
+        self.tricks: dict[str, ConvertedSetting] = {}
         self.differences: dict[str, list[str]] = {}
         """Each one, with the user's keys that it concerns."""
         self.fates = {entry: Fate() for entry in command.written}
@@ -144,7 +144,7 @@ class Conversion:
     def under(self, prefix: str) -> list[str]:
         return [key for key in self._entries if key.startswith(prefix)]
 
-    def is_default(self, setting: Setting) -> bool:
+    def is_default(self, setting: ConvertedSetting) -> bool:
         return bool(setting.sources) and not any(map(self.is_set, setting.sources))
 
     def origin(self, *sources: str) -> Origin:
@@ -152,11 +152,11 @@ class Conversion:
         return self._entries[changed[0]].origin if changed else Origin("verl's default", key="".join(sources[:1]))
 
     def set(self, name: str, value: Any, *sources: str) -> None:
-        self.settings[name] = Setting(value, sources)
+        self.settings[name] = ConvertedSetting(value, sources)
         self.became(name, *sources)
 
     def trick(self, name: str, *sources: str, **parameters: Any) -> None:
-        self.tricks[name] = Setting(parameters, sources)
+        self.tricks[name] = ConvertedSetting(parameters, sources)
         self.became(f"tricks.{name}", *sources)
 
     def became(self, outcome: str, *sources: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ablate.errors import InputError
-from ablate.sweep.yaml_nodes import DEEPEST
+from ablate.spec.yaml_nodes import DEEPEST
 from ablate.verl_import.keys import is_section, rule_for
 from ablate.verl_import.override_values import marks, parse_value, split
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ablate.errors import InputError
-from ablate.sweep.yaml_nodes import DEEPEST
+from ablate.spec.yaml_nodes import DEEPEST
 
 WORDS = {"null": None, "true": True, "false": False}
 DIGITS = r"[0-9](?:_?[0-9]){0,100}"

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from ablate.terminal import printable
-from ablate.verl_import.conversion import Conversion, Setting
+from ablate.verl_import.conversion import Conversion, ConvertedSetting
 
 WIDTH = 120
 SECTIONS = ("model", "lora", "data", "rewards", "rollout", "train", "eval")
@@ -54,15 +54,15 @@ def as_yaml(verl: Conversion) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _tricks(verl: Conversion) -> list[tuple[Any, Setting]]:
+def _tricks(verl: Conversion) -> list[tuple[Any, ConvertedSetting]]:
     return [({name: each.value} if each.value else name, each) for name, each in verl.tricks.items()]
 
 
-def _settings(verl: Conversion) -> list[tuple[str, Setting]]:
+def _settings(verl: Conversion) -> list[tuple[str, ConvertedSetting]]:
     return sorted(verl.settings.items(), key=lambda item: SECTIONS.index(item[0].partition(".")[0]))
 
 
-def _marked(verl: Conversion, line: str, setting: Setting) -> str:
+def _marked(verl: Conversion, line: str, setting: ConvertedSetting) -> str:
     return f"{line:<46}  # verl's default" if verl.is_default(setting) else line
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from ablate.errors import InputError, Origin
 from ablate.recipe.registry import catalogue
-from ablate.sweep.layer import Layer
-from ablate.sweep.profile import load_profile
-from ablate.sweep.resolve import finish, stack
-from ablate.sweep.yaml_nodes import Node
+from ablate.spec.merge import finish, stack
+from ablate.spec.profile import load_profile
+from ablate.spec.settings import Layer
+from ablate.spec.yaml_nodes import Node
 from ablate.verl_import.conversion import Conversion
 
 # These name files, which may be on another machine.

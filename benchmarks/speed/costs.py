@@ -21,13 +21,13 @@ from one_run import by_ablate, prepared
 
 import ablate
 from ablate.config import TrainConfig
-from ablate.train import tracing
-from ablate.train.learner import TorchLearner
+from ablate.train.learning.learner import TorchLearner
+from ablate.train.learning.packing import Tokens
+from ablate.train.learning.policy import Policy
 from ablate.train.models import load_model
-from ablate.train.packing import Tokens
-from ablate.train.policy import Policy
-from ablate.train.sampler import TorchSampler
-from ablate.train.seams import Batch, Request, Sampling
+from ablate.train.sampling import tracing
+from ablate.train.sampling.sampler import TorchSampler
+from ablate.train.types import Batch, Request, Sampling
 
 
 def apart(function, *arguments) -> tuple:

@@ -17,11 +17,11 @@ import torch
 import torch._dynamo
 import transformers
 
+from ablate.planning.plan import make_plan
 from ablate.records.run_folder import RunFolder
-from ablate.rewards.judge import CHECKS
-from ablate.sweep.checkpoints import fetch
-from ablate.sweep.plan import make_plan
-from ablate.sweep.spec import load_spec
+from ablate.rewards.process import CHECKS
+from ablate.spec.model_source import fetch
+from ablate.spec.spec import load_spec
 from ablate.tasks.problem import Problem
 
 
@@ -126,7 +126,7 @@ def prepared(profile: str, overrides: list[str]) -> tuple:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     setup = next(iter(make_plan(load_spec("clip_higher", overrides, profile, 1)).setups.values()))
-    folder = Path(fetch(setup.checkpoint).folder)
+    folder = Path(fetch(setup.model).folder)
     transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="meta")
     torch.set_num_threads(setup.config.train.threads)
     return setup, folder

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import ablate
-from ablate.analysis import outside
+from ablate.analysis import external_runs
 from ablate.analysis.table_file import read_rows
 from ablate.records.manifest import Criterion
 from support import cli, write, write_rows
@@ -19,8 +19,10 @@ GERMAN = PLAIN.replace(",", ";").replace(".", ",")
 
 
 def compared(path, baseline="grpo", **columns):
-    results, notes = outside.from_rows(read_rows(path, ["arm", "seed", "score"]), outside.Columns(**columns))
-    return outside.judge(results, baseline, Criterion(metric="score"), notes, name="x", question="", command="")
+    results, notes = external_runs.from_rows(
+        read_rows(path, ["arm", "seed", "score"]), external_runs.Columns(**columns)
+    )
+    return external_runs.judge(results, baseline, Criterion(metric="score"), notes, name="x", question="", command="")
 
 
 def test_the_command_gives_welchs_interval_and_a_report(tmp_path):

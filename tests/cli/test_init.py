@@ -11,9 +11,9 @@ from jsonschema import Draft7Validator
 from ablate import lab
 from ablate.cli.starter import SCHEMA_FILE, write_starter
 from ablate.errors import InputError
-from ablate.sweep.plan import make_plan
-from ablate.sweep.spec import load_spec
-from ablate.sweep.yaml_nodes import load_file
+from ablate.planning.plan import make_plan
+from ablate.spec.spec import load_spec
+from ablate.spec.yaml_nodes import load_file
 from support import cli, sums, write, write_rows
 
 SWEEP = Path("sweep.yaml")

@@ -89,9 +89,9 @@ def test_on_a_terminal_progress_is_live(tmp_path):
     script = """
 from pathlib import Path
 from ablate.records.run_folder import RunFolder
-from ablate.sweep.plan import make_plan
-from ablate.sweep.progress import Progress
-from ablate.sweep.spec import load_spec
+from ablate.planning.plan import make_plan
+from ablate.launch.progress import Progress
+from ablate.spec.spec import load_spec
 plan = make_plan(load_spec("clip_higher", ["train.steps=10"], seeds=1))
 first = next(iter(plan.setups))
 progress, folder = Progress(plan.manifest, list(plan.setups), Path()), RunFolder(Path(), first)

@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 import ablate
-from ablate.recipe.lineup import conflict
 from ablate.recipe.registry import catalogue
+from ablate.recipe.slot_table import conflict
 from batches import ROWS, credited, loss_and_gradient, ragged_batch
 
 TRICKS = sorted(catalogue().tricks)

@@ -16,10 +16,10 @@ import pytest
 from mlflow import MlflowClient
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ablate.planning.plan import make_plan
 from ablate.records.manifest import load_manifest
 from ablate.records.run_folder import RunFolder
-from ablate.sweep.plan import make_plan
-from ablate.sweep.spec import load_spec
+from ablate.spec.spec import load_spec
 from support import cli, numbers, stored_runs
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))

@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from ablate.api import report
-from ablate.reports.exports import Figure, Table
+from ablate.reports.exports import Figure, ReportTable
 from support import TWO_ARMS, made_up, stored_sweep
 
 HOSTILE = '_<script>document.title="x"</script> $\\frac{$ {{ 7 * 7 }} 学'
@@ -160,7 +160,7 @@ def test_a_response_that_was_stored_without_a_fault_shows_its_score(browser, tmp
     ],
 )
 def test_a_tables_text_stays_text(cell, as_csv, as_markdown, as_latex):
-    table = Table("t", ["h"], [[cell]])
+    table = ReportTable("t", ["h"], [[cell]])
     assert table.csv() == f"\ufeffh\r\n{as_csv}\r\n"
     assert (table.markdown().splitlines()[2], table.latex().splitlines()[4]) == (
         f"| {as_markdown} |",

@@ -22,7 +22,7 @@ def outcome(grader, gold, response, task=None):
 
 
 def process_of(grader):
-    (judge,) = grader._judges.values()
+    (judge,) = grader._processes.values()
     return judge._process
 
 

@@ -10,8 +10,8 @@ import pytest
 from ablate.errors import InputError
 from ablate.rewards.grader import Grader, RewardError, tolerance
 from ablate.rewards.marks import Attempt
-from ablate.sweep.reward_specs import read_rewards
-from ablate.sweep.yaml_nodes import load_argument
+from ablate.spec.reward_specs import read_rewards
+from ablate.spec.yaml_nodes import load_argument
 from ablate.tasks.problem import Problem
 from support import (
     ONE_ARM,

@@ -11,9 +11,9 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 import ablate
 from ablate.api import report
 from ablate.errors import LauncherError
-from ablate.sweep.course import Course
-from ablate.sweep.execute import Executor
-from ablate.sweep.spec import load_spec
+from ablate.launch.execute import Executor
+from ablate.spec.spec import load_spec
+from ablate.sweep.stages import Course
 from support import (
     PRUNED_SEARCH,
     TWO_ARMS,

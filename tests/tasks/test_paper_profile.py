@@ -6,9 +6,9 @@ import datasets
 import pytest
 
 from ablate import lab
+from ablate.planning.plan import make_plan
 from ablate.rewards.maths import is_correct
-from ablate.sweep.plan import make_plan
-from ablate.sweep.spec import load_spec
+from ablate.spec.spec import load_spec
 from ablate.tasks import sources
 from ablate.tasks.dataset import load_dataset
 from support import ONE_ARM, ROOT, plan_of, write_parquet, write_rows

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from ablate.config.sources import Range
+from ablate.config.sources import RowRange
 from ablate.errors import InputError
 from support import ONE_ARM, plan_of, public_data, read_problems, setup_of, sums, write_rows
 
@@ -40,14 +40,14 @@ def test_the_order_of_the_rows_does_not_matter(file, tmp_path, pick):
 
 def test_where(file):
     assert levels(file, where={"level": ["1", "2"], "Set": "c"}) == {2: 2000}
-    assert levels(file, where={"level": Range(min=2)}) == {2: 2000, 3: 2000}
+    assert levels(file, where={"level": RowRange(min=2)}) == {2: 2000, 3: 2000}
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
         ({"where": {"set": "d"}}, "no row of a is"),
-        ({"where": {"set": Range(max=1)}}, "a.jsonl:1: column 'set' must hold a number"),
+        ({"where": {"set": RowRange(max=1)}}, "a.jsonl:1: column 'set' must hold a number"),
         ({"count": 5, "pick": "easiest"}, "unknown column 'difficulty'"),
         ({"count": 6001, "pick": "proportional", "difficulty": "level"}, "only 6000 problems"),
         ({"by": "question"}, "8000 sets"),

@@ -12,10 +12,10 @@ from tiny_models import ARCHITECTURES, LAB_MODEL, on_cpu, save_tiny_model, train
 import ablate
 from ablate.recipe.recipe import needs
 from ablate.train.diagnostics import ends_in_repetition
-from ablate.train.learner import TorchLearner
+from ablate.train.learning.learner import TorchLearner
+from ablate.train.learning.policy import Tokens
+from ablate.train.learning.value_model import ValueModel
 from ablate.train.models import load_model
-from ablate.train.policy import Tokens
-from ablate.train.value_model import ValueModel
 from support import ONE_ARM, numbers, plan_of
 
 

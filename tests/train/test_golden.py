@@ -16,12 +16,12 @@ from replay import replayed
 from tiny_models import EOS, LAB_MODEL, train_here
 
 from ablate.recipe.registry import Catalogue
+from ablate.run_ids import ingredients
 from ablate.seeds import derive_seed
-from ablate.sweep import identity
-from ablate.sweep.yaml_nodes import load_argument
+from ablate.spec.yaml_nodes import load_argument
 from ablate.train.models import load_model
-from ablate.train.sampler import TorchSampler
-from ablate.train.seams import Request, Sampling
+from ablate.train.sampling.sampler import TorchSampler
+from ablate.train.types import Request, Sampling
 from support import numbers
 
 GOLDEN = Path(__file__).with_name("golden.json")
@@ -49,8 +49,8 @@ METRICS = ("update/loss", "update/grad_norm", "update/norm", "policy/entropy", "
 
 def code_of(case):
     recipe = Catalogue().compose(load_argument("tricks", f"[{CASES.get(case, '')}]").plain())
-    return identity._hash(
-        [identity.NUMERICS_VERSION, [(str(each), identity.trick_code(type(each), None)) for each in recipe]]
+    return ingredients._hash(
+        [ingredients.NUMERICS_VERSION, [(str(each), ingredients.trick_code(type(each), None)) for each in recipe]]
     )
 
 

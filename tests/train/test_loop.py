@@ -11,12 +11,12 @@ import ablate
 from ablate.config import TrainConfig
 from ablate.records import metrics
 from ablate.train.evaluation import best_of_k
-from ablate.train.learner import TorchLearner
+from ablate.train.learning.learner import TorchLearner
 from ablate.train.loop import learning_rate, minibatches
 from ablate.train.models import load_model
-from ablate.train.rollout import shuffled_epochs
-from ablate.train.sampler import TorchSampler
-from ablate.train.seams import StaleWeightsError
+from ablate.train.rollouts.rollout import shuffled_epochs
+from ablate.train.sampling.sampler import TorchSampler
+from ablate.train.types import StaleWeightsError
 from support import numbers, public_data, write, write_rows
 
 

@@ -13,14 +13,14 @@ import ablate
 from ablate.recipe.recipe import measured, rows_with_a_gradient
 from ablate.recipe.registry import catalogue
 from ablate.recipe.tally import Tally
-from ablate.train.learner import TorchLearner
+from ablate.train.learning.learner import TorchLearner
+from ablate.train.learning.packing import Tokens
+from ablate.train.learning.policy import Policy
 from ablate.train.loop import Loop
 from ablate.train.models import load_model
-from ablate.train.packing import Tokens
-from ablate.train.policy import Policy
-from ablate.train.sampler import TorchSampler
-from ablate.train.seams import Request, Sampling
-from ablate.train.tracing import trace_step
+from ablate.train.sampling.sampler import TorchSampler
+from ablate.train.sampling.tracing import trace_step
+from ablate.train.types import Request, Sampling
 from batches import ROWS, credited, ragged_batch
 from support import numbers
 
@@ -89,8 +89,8 @@ def test_fused_norms_keep_values_and_gradient_or_are_off(tmp_path, architecture,
 
 
 def test_shared_sequences_and_a_growing_cache_sample_what_a_pass_without_any_cache_would(monkeypatch):
-    monkeypatch.setattr("ablate.train.decoder.TOKENS_AHEAD", 3)
-    monkeypatch.setattr("ablate.train.tracing.MOST_PARAMETERS", 0)  # A replay calls no hook.
+    monkeypatch.setattr("ablate.train.sampling.decoder.TOKENS_AHEAD", 3)
+    monkeypatch.setattr("ablate.train.sampling.tracing.MOST_PARAMETERS", 0)  # A replay calls no hook.
     model, rows_read = load_model(LAB_MODEL), []
     requests = [Request(prompt, tuple(range(12))) for prompt in ((12, 2, 4, 5, 5, 63), (3, 1, 2, 63))]
     with model.lm_head.register_forward_hook(lambda _, __, logits: rows_read.append(len(logits))):
@@ -107,7 +107,7 @@ def test_shared_sequences_and_a_growing_cache_sample_what_a_pass_without_any_cac
 
 @pytest.mark.parametrize("name", ["qwen3-small-base", "neox-large-aligned"])
 def test_a_traced_step_samples_the_same_bits_and_follows_the_weights(monkeypatch, name):
-    monkeypatch.setattr("ablate.train.decoder.TOKENS_AHEAD", 3)
+    monkeypatch.setattr("ablate.train.sampling.decoder.TOKENS_AHEAD", 3)
     model = load_model(LAB_MODEL.with_name(name))
     traced, plain = TorchSampler(model, [65]), TorchSampler(model, [65])
     plain._traced = None
@@ -166,7 +166,9 @@ def test_a_run_records_the_same_with_and_without_the_shortcuts(tmp_path, monkeyp
     short = numbers(train_here(tmp_path / "short", *settings)[1])
     monkeypatch.setattr(Policy, "line_tokens", lambda *_: 0)
     monkeypatch.setattr(Loop, "_can_reuse", lambda *_: False)
-    monkeypatch.setattr("ablate.train.learner.rows_with_a_gradient", lambda _, rows, __: list(range(len(rows))))
+    monkeypatch.setattr(
+        "ablate.train.learning.learner.rows_with_a_gradient", lambda _, rows, __: list(range(len(rows)))
+    )
     plain = numbers(train_here(tmp_path / "plain", *settings)[1])
     for found, expected in zip(short, plain, strict=True):
         # It counts the penalties that are not exactly 0, and while they are tiny rounding decides that.

@@ -8,8 +8,8 @@ import pytest
 
 from ablate.errors import InputError
 from ablate.records.run_folder import RunFolder
-from ablate.sweep.checkpoints import fetch
-from ablate.sweep.yaml_nodes import load_file
+from ablate.spec.model_source import fetch
+from ablate.spec.yaml_nodes import load_file
 from ablate.train.run import train
 from ablate.verl_import import convert, keys, rendering, rewards
 from ablate.verl_import.keys import ACTOR, CORRECTION, FUNCTION, MODEL, OVERLONG, ROLLOUT
@@ -376,7 +376,7 @@ def test_a_pasted_grpo_command_runs(tmp_path):
     setup, run = setup_of(plan_of(tmp_path, cli("import-verl", *command).stdout)), RunFolder(tmp_path, "run")
     with run.claim():
         run.clear()
-        assert train(setup.config, 0, Path(fetch(setup.checkpoint).folder), setup.dataset, run).status == "finished"
+        assert train(setup.config, 0, Path(fetch(setup.model).folder), setup.dataset, run).status == "finished"
     *_, last = run.rows("metrics")
     assert last["step"] == 2
     assert {"trick/dual_clip", "trick/kl_loss", "eval/a/accuracy", "eval/b/accuracy"} <= last["metrics"].keys()

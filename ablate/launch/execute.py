@@ -1,0 +1,112 @@
+"""Make the runs that a plan lacks."""
+
+import importlib.util
+import math
+import os
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from pathlib import Path
+
+from ablate.errors import InputError, Origin
+from ablate.launch.launcher import Launcher
+from ablate.launch.local import LocalLauncher
+from ablate.launch.progress import Progress
+from ablate.planning.job import Job
+from ablate.planning.plan import Plan
+from ablate.records.manifest import Manifest
+from ablate.records.run_folder import RESULTS, RunFolder
+from ablate.terminal import tell
+from ablate.tracking.mirror import is_wanted
+
+
+def open_launcher(ray: str | None = None, jobs: int | None = None, meanwhile: Callable[[], object] = tuple) -> Launcher:
+    if jobs is not None and jobs < 1:
+        raise InputError(f"jobs must be at least 1, but is {jobs}.")
+    if ray is None:
+        return LocalLauncher(jobs, meanwhile)
+    if not importlib.util.find_spec("ray"):
+        raise InputError("Ray is not installed. Install the `ray` extra: pip install '.[ray]'", Origin("--ray"))
+    from ablate.launch.ray import RayLauncher
+
+    return RayLauncher(ray, jobs)
+
+
+class Executor:
+    """Makes the runs of one command's sweeps. Creating it checks them all, and writes nothing."""
+
+    def __init__(
+        self, plans: list[Plan], launcher: Launcher, out: Path, *, rerun: bool = False, max_hours: float | None = None
+    ) -> None:
+        if max_hours is not None and not max_hours > 0:
+            raise InputError(f"must be more than 0, but is {max_hours}.", Origin("--max-hours"))
+        check_writable(out, Origin("--out"))
+        is_wanted()  # Refuses a bad value.
+        self._launcher = launcher
+        self._out = out
+        self.rerun = rerun
+        self._tried: set[str] = set()
+        for plan in plans:
+            self.check(plan)
+        self._deadline = time.monotonic() + 3600 * (max_hours or math.inf)
+
+    def complete(self, plan: Plan) -> Manifest:
+        """Store the plan, and make its runs."""
+        plan.manifest.save(self._out)
+        self.execute(plan)
+        return plan.manifest
+
+    def forget(self, plan: Plan) -> None:
+        """Under `--rerun`, drop what is about to be replaced, so that nobody takes it for the new result."""
+        for job in self._missing(plan) if self.rerun else ():
+            with job.folder().claim():
+                job.folder().reopen()
+                job.folder().clear()
+
+    def execute(self, plan: Plan, unwanted: Callable[[], Iterable[str]] = tuple) -> None:
+        """`unwanted` is asked again and again for runs to cancel."""
+        self.check(plan)
+        dropped = set(unwanted())
+        jobs, manifest = [job for job in self._missing(plan) if job.run_id not in dropped], plan.manifest
+        count = len(plan.jobs)
+        tell(f"{manifest.name}: {count} run{'s' * (count != 1)}, {count - len(jobs)} of them cached.")
+        if not jobs:
+            return
+        for line in (*manifest.notes, *(f"Trap in {trap}" for trap in manifest.traps)):
+            tell(line)
+        with closing(Progress(manifest, [job.run_id for job in jobs], self._out)) as progress:
+            for running, ended in self._launcher.run(jobs, self._deadline):
+                progress.update(running, ended)
+                self._tried.update([ended] if ended else [])
+                for run_id in set(unwanted()) - dropped:
+                    dropped.add(run_id)
+                    if RunFolder(self._out, run_id).outcome().status == "pending":
+                        self._launcher.cancel(run_id)
+                        progress.drop(run_id)
+        if left := len({job.run_id for job in jobs} - self._tried - dropped):
+            tell(f"--max-hours has passed, and {left} runs were not started. The same command starts them.")
+
+    def _missing(self, plan: Plan) -> list[Job]:
+        return [
+            job.model_copy(update={"out": str(self._out.resolve()), "rerun": self.rerun})
+            for run_id, job in plan.jobs.items()
+            if run_id not in self._tried
+            and (self.rerun or RunFolder(self._out, run_id).outcome().status not in RESULTS)
+        ]
+
+    def check(self, plan: Plan) -> None:
+        for job in self._missing(plan):
+            try:
+                self._launcher.check(job)
+            except InputError as error:
+                if job.run_id not in plan.setups:
+                    raise
+                draft = plan.setups[job.run_id].draft
+                named = [key for key in draft.settings if key in error.message]
+                raise error.at(draft.origin(*named or ["model.path"])) from None
+
+
+def check_writable(folder: Path, origin: Origin) -> None:
+    existing = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.exists(each))
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise InputError(f"{existing} is not a folder that can be written to.", origin)

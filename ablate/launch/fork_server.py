@@ -1,0 +1,87 @@
+"""The process that pays for the imports once, and forks a worker for each run.
+
+It reads one JSON order on each line and answers in kind. It computes nothing, so every worker starts from the same
+state. Unlike multiprocessing's fork server, it does not import the user's script again.
+"""
+
+import gc
+import json
+import os
+import select
+import signal
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+import torch._dynamo  # The optimizer's first use would import it in every worker.
+import transformers
+
+from ablate import processes
+from ablate.errors import InputError
+from ablate.launch.worker import work
+from ablate.planning.job import Job
+from ablate.run_ids import ingredients
+from ablate.tasks import row_cache
+from ablate.tasks.dataset import load_dataset
+from ablate.train.preflight import preflight
+
+POLL_SECONDS = 0.05
+
+
+def serve() -> None:
+    replies = processes.claim_stdout()
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Asking whether there is a GPU must not start CUDA here.
+    torch.set_num_threads(1)  # A thread pool would not survive the fork.
+    transformers.logging.disable_progress_bar()
+    orders = os.fdopen(0, "rb", buffering=0)  # Unbuffered, so that `select` sees every line.
+    workers: dict[int, str] = {}
+    try:
+        while True:
+            if select.select([orders], [], [], POLL_SECONDS)[0]:
+                if not (line := orders.readline()):
+                    return
+                order = json.loads(line)
+                if order["do"] == "check":
+                    row_cache.take(Path(order["rows"]))
+                    print(json.dumps(_check(Job.model_validate(order["job"]))), file=replies)
+                elif order["do"] == "cancel":
+                    for pid in (pid for pid, run_id in workers.items() if run_id == order["run"]):
+                        os.kill(pid, signal.SIGKILL)
+                else:
+                    job = Job.model_validate(order["job"])
+                    gc.freeze()  # A worker's collector need not walk, and so copy, all that was imported.
+                    workers[processes.fork(partial(_work, job, order["gpus"], replies))] = job.run_id
+            for pid in list(workers):
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if ended:
+                    print(
+                        json.dumps({"run": workers.pop(pid), "exit": os.waitstatus_to_exitcode(status)}), file=replies
+                    )
+    except BrokenPipeError:
+        pass  # The launcher is gone.
+    finally:
+        for pid in workers:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
+def _check(job: Job) -> dict[str, Any]:
+    try:
+        dataset = load_dataset(job.config)
+        # Hashes the code while it is still the code that was imported, and that the workers will run.
+        ingredients.ingredients(job.config, job.model.fingerprint, dataset)
+        memory, notes = preflight(job.config, Path(job.model.folder), dataset)
+        return {"memory": memory, "notes": notes}
+    except InputError as error:
+        return {"error": str(error)}
+
+
+def _work(job: Job, gpus: list[str], replies: IO[str]) -> None:
+    replies.close()
+    work(job, gpus)
+
+
+def main() -> None:
+    serve()
+    os._exit(0)  # Unloading torch takes a second, and there is nothing to save.

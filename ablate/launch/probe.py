@@ -1,0 +1,29 @@
+"""Times a few steps of a planned run, for `ablate plan --probe`."""
+
+import math
+import tempfile
+from contextlib import closing
+
+from ablate.errors import InputError
+from ablate.launch.local import LocalLauncher
+from ablate.planning.estimates import Pace, pace_of
+from ablate.planning.job import Job
+from ablate.planning.plan import Plan
+from ablate.run_ids import ingredients
+
+PROBE_STEPS = 2
+
+
+def time_steps(plan: Plan, job: Job) -> Pace:
+    brief = {"steps": PROBE_STEPS, "checkpoint_every": None, "keep_optimizer": False, "checkpoint_dir": None}
+    config = job.config.model_copy(update={"train": job.config.train.model_copy(update=brief)})
+    decided_by = ingredients.ingredients(config, job.model.fingerprint, plan.setups[job.run_id].dataset)
+    with tempfile.TemporaryDirectory(prefix="ablate-") as scratch, closing(LocalLauncher()) as launcher:
+        job = job.model_copy(
+            update={"run_id": ingredients.run_id(decided_by, job.seed), "config": config, "out": scratch}
+        )
+        launcher.check(job)
+        list(launcher.run([job], math.inf))
+        if (pace := pace_of(job.folder())) is None:
+            raise InputError(f"the probe {job.folder().outcome().status}: {job.folder().outcome().reason}")
+        return pace

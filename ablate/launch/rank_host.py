@@ -1,0 +1,80 @@
+"""Looks after one rank on a node that does not share the user's disk."""
+
+import importlib.util
+import json
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ablate import processes
+from ablate.planning.job import Job
+
+CHUNK_BYTES = 64 * 2**20
+
+
+class RankHost:
+    """The rank runs in a child process, in a scratch folder, so the host can always answer."""
+
+    def __init__(self) -> None:
+        self._scratch = Path(tempfile.mkdtemp(prefix="ablate-"))
+        self._listener: socket.socket | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._sent: dict[str, tuple[int, int]] = {}
+
+    def has(self, module: str) -> bool:
+        return importlib.util.find_spec(module) is not None
+
+    def listen(self, host: str) -> int:
+        """Open rank 0's rendezvous on this node's address, and return its port."""
+        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return int(self._listener.getsockname()[1])
+
+    def start(self, job: Job, place: dict[str, Any], data: dict[str, bytes], provenance: dict[str, Any] | None) -> None:
+        copies = {}
+        for index, (path, content) in enumerate(data.items()):
+            copy = self._scratch / "data" / str(index) / Path(path).name  # The name labels an evaluation set.
+            copy.parent.mkdir(parents=True)
+            copy.write_bytes(content)
+            copies[path] = str(copy)
+        job = job.model_copy(update={"out": str(self._scratch), "copies": copies})
+        self._job, self._folder = job, job.folder()
+        with self._folder.claim():
+            self._folder.reopen()
+        if provenance:
+            self._folder.write("provenance", provenance)
+        listeners = [self._listener.fileno()] if self._listener else []
+        with self._folder.log.open("a") as log:
+            self._process = processes.start_module("ablate.launch.worker", stderr=log, pass_fds=listeners)
+        order = {"job": job.model_dump(mode="json"), "place": {**place, "listener": next(iter(listeners), None)}}
+        assert self._process.stdin
+        self._process.stdin.write(json.dumps(order).encode() + b"\n")
+
+    def poll(self) -> tuple[int | None, dict[str, bytes]]:
+        """The rank's exit code, if it has one, and the records that have changed since the last call."""
+        assert self._process
+        exit_code, changed = self._process.poll(), {}
+        for path in (self._folder.log, *self._folder.path.glob("[!.]*.json*")):
+            stat = path.stat()
+            if self._sent.get(path.name) != (mark := (stat.st_mtime_ns, stat.st_size)):
+                self._sent[path.name], changed[path.name] = mark, path.read_bytes()
+        return exit_code, changed
+
+    def weight_files(self) -> dict[str, int]:
+        folder = self._folder.final_weights
+        return {str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+
+    def read_weights(self, name: str, offset: int) -> bytes:
+        with (self._folder.final_weights / name).open("rb") as file:
+            file.seek(offset)
+            return file.read(CHUNK_BYTES)
+
+    def drop_checkpoints(self) -> None:
+        self._job.drop_checkpoints()
+
+    def close(self) -> None:
+        if self._process:
+            processes.stop(self._process)
+        shutil.rmtree(self._scratch, ignore_errors=True)

@@ -1,0 +1,249 @@
+"""Runs jobs on an existing Ray cluster. This is the one module that imports Ray."""
+
+import inspect
+import json
+import logging
+import os
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from ablate import processes
+from ablate.errors import InputError, Origin
+from ablate.launch.local import NO_VLLM, POLL_SECONDS, LocalLauncher
+from ablate.launch.rank_host import CHUNK_BYTES, RankHost
+from ablate.planning.job import Job
+from ablate.recipe.plugins import installed
+from ablate.records import files
+from ablate.records.run_folder import RESULTS, Outcome, RunFolder
+
+ATTEMPTS = 3
+SECONDS_FOR_A_NEW_NODE = 600
+Host: Any = ray.remote(RankHost)
+
+
+class LostError(Exception):
+    """A worker or its node died. That says nothing about the run, which is tried again."""
+
+
+class StoppedError(Exception):
+    """The command is ending or out of time, or the run was cancelled."""
+
+
+class RayLauncher:
+    def __init__(self, address: str, most_jobs: int | None = None) -> None:
+        self._most_jobs = most_jobs
+        self._stopping = threading.Event()
+        self._cancelled: set[str] = set()
+        self._own = threading.local()
+        self._has_vllm = False
+        with ExitStack() as stack:
+            _connect(address, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            stack.callback(ray.shutdown)
+            self._checker = stack.enter_context(closing(LocalLauncher()))
+            self._threads = stack.enter_context(ThreadPoolExecutor(4096))
+            stack.callback(self._stopping.set)
+            self._stack = stack.pop_all()
+
+    def has_gpus(self) -> bool:
+        return bool(ray.cluster_resources().get("GPU"))
+
+    def check(self, job: Job) -> None:
+        if not _capacity(job):
+            raise InputError(_too_large(job))
+        if job.config.rollout.engine == "vllm" and not self._has_vllm:
+            host = Host.options(num_cpus=0).remote()
+            self._has_vllm = ray.get(host.has.remote("vllm"))
+            ray.get(host.close.remote())
+            if not self._has_vllm:
+                raise InputError(NO_VLLM.format(where=" on the cluster"))
+        self._checker.check_model(job, weights=False)
+
+    def run(self, jobs: Sequence[Job], deadline: float) -> Iterator[tuple[list[str], str | None]]:
+        self._checker.close()
+        waiting, self._cancelled = deque(jobs), set()
+        running: dict[Future[bool], str] = {}
+        while running or (waiting and time.monotonic() < deadline):
+            # No more are queued than the cluster holds, so that they start in order.
+            while waiting and len(running) < min(self._most_jobs or len(jobs), max(1, _capacity(waiting[0]))):
+                job = waiting.popleft()
+                running[self._threads.submit(self._make, job, deadline)] = job.run_id
+            done = next(iter(wait(running, POLL_SECONDS, FIRST_COMPLETED).done), None)
+            ended = running.pop(done) if done else None
+            yield list(running.values()), ended if done and done.result() else None
+
+    def cancel(self, run_id: str) -> None:
+        self._cancelled.add(run_id)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _make(self, job: Job, deadline: float) -> bool:
+        """Whether the run was tried."""
+        folder, self._own.run_id = job.folder(), job.run_id
+        if self._must_stop():
+            return False
+        with folder.claim():
+            if not job.rerun and folder.outcome().status in RESULTS:
+                return True
+            for attempt in range(1, ATTEMPTS + 1):
+                try:
+                    with ExitStack() as stack:
+                        hosts, address = self._reserve(job, stack, deadline)
+                        folder.reopen()
+                        outcome = self._attempt(job, folder, hosts, address)
+                        folder.end(outcome)
+                        if outcome.status in RESULTS:
+                            with suppress(RayError, StoppedError):
+                                self._get(hosts[0].drop_checkpoints.remote())
+                    return True
+                except StoppedError:
+                    return False
+                except (RayTaskError, InputError) as error:
+                    outcome = Outcome("failed", str(error).strip().rpartition("\n")[2])
+                    break
+                except (RayError, LostError) as error:
+                    cause = str(error).strip().partition("\n")[0]
+                    outcome = Outcome("failed", f"Its workers were lost {attempt} times. The last time: {cause}")
+                    job, deadline = job.model_copy(update={"rerun": False}), float("inf")
+            folder.end(outcome)
+        return True
+
+    def _reserve(self, job: Job, stack: ExitStack, deadline: float) -> tuple[list[Any], str]:
+        """A host for each rank, and the address of rank 0's node. `stack` gives them back."""
+        bundle = _bundle(job)
+        group = ray.util.placement_group([bundle] * job.config.train.ranks, strategy="PACK")
+        stack.callback(ray.util.remove_placement_group, group)
+        last_fitted = time.monotonic()
+        while not group.wait(POLL_SECONDS * 2):
+            if self._must_stop() or time.monotonic() > deadline:
+                raise StoppedError
+            if _capacity(job):
+                last_fitted = time.monotonic()
+            elif time.monotonic() - last_fitted > SECONDS_FOR_A_NEW_NODE:
+                raise InputError(_too_large(job))
+        if time.monotonic() > deadline:
+            raise StoppedError
+        hosts = []
+        for rank in range(job.config.train.ranks):
+            strategy = PlacementGroupSchedulingStrategy(group, rank)
+            resources = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)}
+            hosts.append(Host.options(scheduling_strategy=strategy, **resources).remote())
+            stack.callback(_dismiss, hosts[-1])
+        first_node = ray.util.placement_group_table(group)["bundles_to_node_id"][0]
+        addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+        if first_node not in addresses:
+            raise LostError("the node of rank 0 is gone.")
+        return hosts, addresses[first_node]
+
+    def _attempt(self, job: Job, folder: RunFolder, hosts: list[Any], address: str) -> Outcome:
+        place = {"host": address, "port": self._get(hosts[0].listen.remote(address))}
+        data = job.config.data
+        paths = [path for source in (data.train, data.validation, *data.eval) if source for path in source.paths]
+        contents = ray.put({path: Path(path).read_bytes() for path in paths if os.path.isfile(path)})
+        earlier = folder.read("provenance")
+        self._get([host.start.remote(job, {**place, "rank": n}, contents, earlier) for n, host in enumerate(hosts)])
+        folder.clear()
+        statuses: list[dict[str, Any]] = []
+        failing = False
+        while True:
+            time.sleep(POLL_SECONDS * 2)
+            codes, changes = zip(*self._get([host.poll.remote() for host in hosts]), strict=True)
+            for rank, changed in enumerate(changes):
+                statuses += [json.loads(changed.pop("status.json"))] if "status.json" in changed else []
+                for name, content in changed.items():
+                    if rank == 0 or name == folder.log.name:
+                        files.write_atomically(folder.path / (f"rank-{rank}-{name}" if rank else name), content)
+            if killed := [(rank, code) for rank, code in enumerate(codes) if (code or 0) < 0]:
+                raise LostError(f"rank {killed[0][0]} {processes.ending(killed[0][1])}.")
+            if failing or None not in codes:
+                break
+            failing = any(codes)  # One more poll shows whether it failed because another rank was killed.
+        if not statuses:
+            return Outcome("failed", "A rank ended before it could start. Does the cluster have ablate's dependencies?")
+        first = min(statuses, key=lambda status: status["time"])
+        if first["status"] in RESULTS:
+            self._fetch_weights(hosts[0], folder)
+        return Outcome(first["status"], first["reason"])
+
+    def _fetch_weights(self, host: Any, folder: RunFolder) -> None:
+        sizes = self._get(host.weight_files.remote())
+        for name, size in sizes.items():
+            (folder.partial_weights / name).parent.mkdir(parents=True, exist_ok=True)
+            with (folder.partial_weights / name).open("wb") as file:
+                for offset in range(0, size, CHUNK_BYTES):
+                    file.write(self._get(host.read_weights.remote(name, offset)))
+        if sizes:
+            folder.keep_weights()
+
+    def _must_stop(self) -> bool:
+        """Asked by the thread that makes a run."""
+        return self._stopping.is_set() or self._own.run_id in self._cancelled
+
+    def _get(self, references: Any) -> Any:
+        while not self._must_stop():
+            with suppress(GetTimeoutError):
+                return ray.get(references, timeout=1)
+        raise StoppedError
+
+
+def _connect(address: str, scratch: Path) -> None:
+    """Join the cluster, and send it this copy of the package and of each package that offers tricks."""
+    origin = Origin("--ray")
+    if address != "auto":  # Given `local` or nothing, Ray would start a cluster of its own.
+        host, _, port = address.removeprefix("ray://").rpartition(":")
+        if not host or not port.isdigit():
+            raise InputError(f"an address is auto, HOST:PORT or ray://HOST:PORT, but this is {address!r}.", origin)
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except (OSError, OverflowError) as error:
+            raise InputError(f"there is no cluster at {address}: {error}.", origin) from None
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    packages = {"ablate", *(plugin.module.partition(".")[0] for plugin in installed())}
+    copies = [_copy(Path(inspect.getfile(import_module(name))), scratch) for name in sorted(packages)]
+    try:
+        ray.init(address, runtime_env={"py_modules": copies}, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, RayError, RuntimeError, ValueError) as error:
+        raise InputError(f"cannot join the cluster: {str(error).strip().splitlines()[0]}", origin) from None
+
+
+def _copy(file: Path, scratch: Path) -> str:
+    """Of the package or single module that starts at `file`, with its symlinks followed."""
+    if file.name != "__init__.py":
+        return str(shutil.copy(file, scratch))
+    return str(shutil.copytree(file.parent, scratch / file.parent.name, ignore=shutil.ignore_patterns("__pycache__")))
+
+
+def _bundle(job: Job) -> dict[str, float]:
+    return {"CPU": job.config.train.threads, **({"GPU": 1} if job.config.train.device == "cuda" else {})}
+
+
+def _capacity(job: Job) -> int:
+    """How many such runs the living nodes could hold if they were idle."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    ranks = sum(min(node.get(name, 0) // amount for name, amount in _bundle(job).items()) for node in nodes)
+    return int(ranks) // job.config.train.ranks
+
+
+def _too_large(job: Job) -> str:
+    each = " and ".join(f"{amount} {name}" for name, amount in _bundle(job).items())
+    return f"the cluster's nodes cannot hold one run: train.ranks is {job.config.train.ranks}, and each needs {each}."
+
+
+def _dismiss(host: Any) -> None:
+    with suppress(RayError):
+        ray.get(host.close.remote(), timeout=10)
+    ray.kill(host)

@@ -1,0 +1,88 @@
+"""What one arm in one cell comes to, once its layers are stacked and its model and data are found."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ablate.config import RunConfig
+from ablate.errors import InputError, Origin
+from ablate.planning.job import Job
+from ablate.records.manifest import Cell, Difference, flatten
+from ablate.run_ids import ingredients
+from ablate.spec import model_source
+from ablate.spec.merge import Draft, finish, stack
+from ablate.spec.model_source import ModelSource
+from ablate.spec.settings import Layer
+from ablate.spec.spec import Spec
+from ablate.tasks.dataset import DataError, Dataset, load_dataset
+
+
+@dataclass(frozen=True)
+class Setup:
+    arm: str
+    cell: Cell
+    draft: Draft
+    config: RunConfig
+    model: ModelSource
+    dataset: Dataset
+    ingredients: dict[str, Any]
+
+    def job(self, seed: int) -> Job:
+        run_id = ingredients.run_id(self.ingredients, seed)
+        return Job(run_id=run_id, seed=seed, config=self.config, model=self.model)
+
+
+class SetupBuilder:
+    """Reads each model and each data set once."""
+
+    def __init__(self, spec: Spec, has_gpus: bool) -> None:
+        self._spec = spec
+        self._has_gpus = has_gpus
+        self._models: dict[tuple[str, str | None], ModelSource] = {}
+        self._datasets: dict[str, Dataset] = {}
+
+    def draft(self, *layers: Layer) -> Draft:
+        source = Origin(self._spec.entries["arms"].origin.source)
+        return stack(self._spec.profile, [self._spec.base, *layers], source)
+
+    def setup(self, arm: str, cell: Cell, layer: Layer, *more: Layer) -> Setup:
+        """`more` lies over the arm's own layers."""
+        spec = self._spec
+        draft = self.draft(layer, *spec.arms[arm].layers, *more, spec.overrides)
+        baseline = self.draft(layer, *spec.arms[spec.baseline].layers, spec.overrides)
+        config = finish(draft, baseline, self._has_gpus, spec.base.known)
+        model, dataset = self._model(config, draft), self._dataset(config, draft)
+        decided_by = ingredients.ingredients(config, model.fingerprint, dataset)
+        return Setup(arm, cell, draft, config, model, dataset, decided_by)
+
+    def _model(self, config: RunConfig, draft: Draft) -> ModelSource:
+        key = (config.model.path, config.model.revision)
+        if key not in self._models:
+            try:
+                self._models[key] = model_source.locate(*key)
+            except InputError as error:
+                raise error.at(draft.origin("model.path", "model.revision")) from None
+        return self._models[key]
+
+    def _dataset(self, config: RunConfig, draft: Draft) -> Dataset:
+        key = repr((config.data, config.eval, config.rewards))
+        if key not in self._datasets:
+            try:
+                self._datasets[key] = load_dataset(config)
+            except DataError as error:
+                raise error.at(draft.origin(error.key)) from None
+        return self._datasets[key]
+
+
+def described(config: RunConfig) -> dict[str, Any]:
+    sources = {"train", "validation", "eval"}
+    settings = config.model_dump(mode="json", exclude={"tricks": True, "plugins": True, "data": sources})
+    settings["data"] |= config.data.model_dump(mode="json", include=sources, exclude_defaults=True)
+    settings["rewards"] = {reward.label: str(reward) for reward in config.rewards}
+    settings["eval"]["rewards"] = ", ".join(map(str, config.eval.rewards))
+    return flatten({"tricks": {trick.name: str(trick) for trick in config.recipe()}, **settings})
+
+
+def differences(setup: Setup, other: Setup) -> list[Difference]:
+    own, theirs = described(setup.config), described(other.config)
+    changed = [key for key in theirs | own if own.get(key) != theirs.get(key)]
+    return [Difference(key=key, baseline=theirs.get(key), arm=own.get(key)) for key in changed]

@@ -1,0 +1,101 @@
+"""Find the model that `model.path` names, and pin down its contents."""
+
+import hashlib
+import os
+from functools import cache
+from pathlib import Path
+
+from ablate import lab
+from ablate.errors import InputError, unknown
+from ablate.spec.paths import missing_path
+from ablate.values import Value
+
+SETTINGS_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+WEIGHT_PATTERNS = ("*.safetensors", "pytorch_model*.bin")
+
+
+class ModelSource(Value):
+    folder: str
+    fingerprint: str
+    """The hub's commit, or a hash of the folder's contents."""
+    hub_name: str | None = None
+    lab_name: str | None = None
+
+
+def locate(path: str, revision: str | None) -> ModelSource:
+    """For a hub model this fetches only its config. `fetch` fetches the rest."""
+    is_folder = path.startswith(("/", ".", "~")) or path.count("/") > 1
+    if revision and (is_folder or path.startswith(lab.PREFIX)):
+        raise InputError(f"model.revision is for models on the hub, and {path} is not one.")
+    if path.startswith(lab.PREFIX):
+        if path.removeprefix(lab.PREFIX) not in lab.NAMES:
+            raise InputError(unknown("lab model", path, [lab.PREFIX + name for name in lab.NAMES]))
+        name = path.removeprefix(lab.PREFIX)
+        return in_folder(lab.WEIGHTS / name).model_copy(update={"lab_name": name})
+    return in_folder(Path(path)) if is_folder else _on_hub(path, revision)
+
+
+def in_folder(folder: Path) -> ModelSource:
+    if not os.path.isdir(folder):
+        raise InputError(missing_path("model folder", folder))
+    weights = _weights(folder)
+    if (folder / "adapter_config.json").is_file():
+        raise InputError(
+            f"{folder} holds an adapter. Merge it into its base model first, with PEFT's merge_and_unload."
+        )
+    if not weights or not (folder / "config.json").is_file():
+        raise InputError(f"{folder} is not a transformers checkpoint: it needs config.json and weights.")
+    settings = [file for file in folder.iterdir() if file.suffix in SETTINGS_SUFFIXES and file.is_file()]
+    digest = hashlib.sha256()
+    for file in sorted([*weights, *settings]):
+        stat = file.stat()
+        digest.update(file.name.encode() + _file_digest(file, stat.st_ctime_ns, stat.st_size))
+    return ModelSource(folder=str(folder), fingerprint=digest.hexdigest())
+
+
+@cache
+def _file_digest(file: Path, *stamp: int) -> bytes:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").digest()
+
+
+def fetch(model: ModelSource, *, weights: bool = True) -> ModelSource:
+    """The model as this machine has it now, which may be another machine than the one that planned."""
+    if model.lab_name:
+        return locate(lab.PREFIX + model.lab_name, None)
+    if model.hub_name is None:
+        return in_folder(Path(model.folder))
+    from huggingface_hub import snapshot_download
+
+    for pattern in WEIGHT_PATTERNS:
+        try:
+            folder = snapshot_download(
+                model.hub_name,
+                revision=model.fingerprint,
+                allow_patterns=[*([pattern] if weights else []), *(f"*{suffix}" for suffix in SETTINGS_SUFFIXES)],
+                ignore_patterns="*/*",
+            )
+        except Exception as error:  # The hub's client raises many unrelated types.
+            raise InputError(f"cannot download {model.hub_name}: {_first_line(error)}") from None
+        if not weights or _weights(Path(folder)):
+            return model.model_copy(update={"folder": str(folder)})
+    raise InputError(f"{model.hub_name} has no weights that transformers can load.")
+
+
+def _on_hub(name: str, revision: str | None) -> ModelSource:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        snapshot = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+    except Exception as error:  # As above.
+        hint = f" Did you mean {lab.PREFIX + name!r}?" if name in lab.NAMES else ""
+        raise InputError(f"{name!r} is not a folder, and the hub did not give it: {_first_line(error)}{hint}") from None
+    return ModelSource(folder=str(snapshot), fingerprint=snapshot.name, hub_name=name)
+
+
+def _weights(folder: Path) -> list[Path]:
+    return next((files for pattern in WEIGHT_PATTERNS if (files := list(folder.glob(pattern)))), [])
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,79 @@
+"""Reads rewards as a sweep writes them. Users' code is parsed here, and runs only in a worker."""
+
+import ast
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+from ablate.config.rewards import KINDS, FunctionReward, ModelReward, Reward
+from ablate.errors import InputError, unknown
+from ablate.recipe import plugins
+from ablate.spec import model_source
+from ablate.spec.paths import located, missing_path
+from ablate.spec.yaml_nodes import Node
+
+TEXT_KEYS = ("name", "path", "call", "regex", "revision")
+
+
+def read_rewards(node: Node, beside: Path) -> list[Reward]:
+    rewards = [_reward(item, beside) for item in node.items()]
+    labels = [reward.label for reward in rewards]
+    if repeated := next((label for label in labels if labels.count(label) > 1), None):
+        raise node.error(f"two rewards are called {repeated!r}. Give one a `name`.")
+    if not any(reward.weight for reward in rewards):
+        raise node.error("there must be a reward with a weight other than 0.")
+    return rewards
+
+
+def _reward(node: Node, beside: Path) -> Reward:
+    if isinstance(node.value, dict):
+        if len(node.value) != 1:
+            raise node.error("a reward has one key, as in `format: {weight: 0.1}`. Is its indentation right?")
+        ((word, settings),) = node.value.items()
+    else:
+        word, settings = node.text(), Node(None, node.origin)
+    path, colon, call = word.rpartition(":")
+    if word in KINDS:
+        kind, named = KINDS[word], {}
+    elif word.endswith(".py") or (colon and path and call.isidentifier()):
+        kind, named = FunctionReward, {"path": word} if word.endswith(".py") else {"path": path, "call": call}
+    else:
+        raise node.error(f"{unknown('reward', word, KINDS)} Your own is FILE.py or FILE.py:FUNCTION.")
+    entries = settings.mapping([key for key in kind.model_fields if key not in ("kind", "code", *named)])
+    texts = named | {key: entries[key].text() for key in TEXT_KEYS if key in entries}
+    reward: Reward = Node(
+        entries | {key: Node(text, entries.get(key, node).origin) for key, text in texts.items()}, node.origin
+    ).build(kind)
+    try:
+        return reward.model_copy(update=_found(reward, beside))
+    except InputError as error:
+        raise error.at(node.origin) from None
+
+
+def _found(reward: Reward, beside: Path) -> dict[str, Any]:
+    """What pins down the reward's code or weights."""
+    if isinstance(reward, ModelReward):
+        path = located(reward.path, beside)
+        model = model_source.locate(path, reward.revision)
+        return {"path": path, "revision": model.fingerprint if model.hub_name else None}
+    if not isinstance(reward, FunctionReward):
+        return {}
+    if not reward.path.endswith(".py"):
+        top = reward.path.partition(".")[0]
+        if not top.isidentifier() or not importlib.util.find_spec(top):
+            raise InputError(f"{reward.path} is neither a .py file nor an installed module.")
+        return {"code": plugins.Plugin(module=reward.path)}
+    if not os.path.isfile(path := located(reward.path, beside)):
+        raise InputError(missing_path("file", beside / path))
+    code = plugins.from_file(Path(path))
+    tree = ast.parse((code.sources or {})[code.module])
+    if reward.call not in (names := _defined(tree)) and "*" not in names:
+        functions = [each.name for each in tree.body if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef)]
+        raise InputError(f"{Path(path).name}: {unknown('function', reward.call, functions)}")
+    return {"path": path, "code": code}
+
+
+def _defined(tree: ast.AST) -> set[str]:
+    named = (getattr(node, field, None) for node in ast.walk(tree) for field in ("name", "asname", "id"))
+    return {name for name in named if isinstance(name, str)}

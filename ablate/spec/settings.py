@@ -1,0 +1,199 @@
+"""One level of settings: a profile's, a sweep's base, a cell's, an arm's or the command line's."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from ablate.config import RunConfig
+from ablate.config.sources import PLACES, RowRange, Source
+from ablate.errors import InputError, Origin, unknown
+from ablate.recipe.registry import Catalogue, catalogue
+from ablate.recipe.trick import Trick
+from ablate.spec.paths import data_paths, located
+from ablate.spec.reward_specs import read_rewards
+from ablate.spec.yaml_nodes import Node
+from ablate.values import STRICT, Value, explain
+
+SECTIONS: dict[str, type[Value]] = {
+    name: info.annotation
+    for name, info in RunConfig.model_fields.items()
+    if isinstance(info.annotation, type) and issubclass(info.annotation, Value)
+}
+KEYS = {f"{name}.{key}": info for name, section in SECTIONS.items() for key, info in section.model_fields.items()}
+KEYS["rewards"] = RunConfig.model_fields["rewards"]
+REWARD_KEYS = ("rewards", "eval.rewards")
+OPTION = "model.template_options."
+SOURCE_KEYS = ("data.train", "data.validation", "data.eval")
+DOTTED = "."  # Marks a source whose place was given as `data.train.path`.
+TEXT_KEYS = ("model.path", "model.revision", "data.system", "data.template", "train.checkpoint_dir")
+TRICK_KEYS = ("recipe", "tricks", "without")
+TRICK = "tricks."
+RELATIVE_KEY = "rollout.max_tokens"
+PERCENT = r"[1-9][0-9]{0,4}%"
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: Any
+    origin: Origin = field(compare=False)
+
+
+class Layer:
+    """Each key and value is checked here, where its line is known, even if a later layer replaces it."""
+
+    def __init__(
+        self,
+        entries: Mapping[str, Node],
+        conditions: Mapping[str, Sequence[str]],
+        folder: Path,
+        known: Catalogue | None = None,
+    ) -> None:
+        self.conditions: dict[str, Setting] = {}
+        self.settings: dict[str, Setting] = {}
+        self.recipe: list[Setting] | None = None
+        self.tricks: list[Setting] = []
+        self.without: list[Setting] = []
+        self.edits: dict[str, Setting] = {}
+        """By `NAME`, whether a trick is on, and by `NAME.PARAMETER`, one of its values."""
+        self._offered = conditions
+        self._folder = folder
+        self.known = known or catalogue()
+        for key, node in entries.items():
+            self._add(key, node)
+
+    def _add(self, key: str, node: Node) -> None:
+        source, _, part = key.rpartition(".")
+        if key in self._offered:
+            if node.text() not in self._offered[key]:
+                raise node.error(unknown(key, node.text(), self._offered[key]))
+            self.conditions[key] = Setting(node.text(), node.origin)
+        elif key in TRICK_KEYS:
+            self._add_tricks(key, node)
+        elif key.startswith(TRICK):
+            self._add_edit(key.removeprefix(TRICK), node)
+        elif key in SECTIONS or f"{key}." == OPTION:
+            for name, child in node.mapping().items():
+                self._add(f"{key}.{name}", child)
+        elif key.startswith(OPTION):
+            if isinstance(node.value, dict | list | None):
+                raise node.error("should be true, false, a number or text.")
+            self._set(key, node.value, node)
+        elif key in REWARD_KEYS:
+            self._set(key, read_rewards(node, self._folder), node)
+        elif key in SOURCE_KEYS:
+            self._add_source(key, node)
+        elif source in SOURCE_KEYS:
+            self._add_source(source, Node({part: node}, node.origin), dotted=part in PLACES)
+        elif key in KEYS:
+            self._set(key, self._value(key, node), node)
+        else:
+            raise node.error(self._unknown_key(key))
+
+    def _set(self, key: str, value: Any, node: Node) -> None:
+        if key in self.settings:
+            raise node.error(f"{key} is already set at {self.settings[key].origin}. Keep one.")
+        self.settings[key] = Setting(value, node.origin)
+
+    def _value(self, key: str, node: Node) -> Any:
+        if key == RELATIVE_KEY and isinstance(node.value, str) and re.fullmatch(PERCENT, node.value):
+            return node.value  # Of the layers below, which are not known yet.
+        try:
+            value = _adapter(key).validate_python(node.text() if key in TEXT_KEYS and node.value else node.plain())
+        except ValidationError as error:
+            raise node.error(explain(error)) from None
+        if key == "train.checkpoint_dir" and value:
+            return str((self._folder / os.path.expanduser(value)).absolute())
+        return located(value, self._folder) if key == "model.path" else value
+
+    def _add_tricks(self, key: str, node: Node) -> None:
+        if key == "recipe":
+            self.recipe = [Setting(trick, node.origin) for trick in self._named_recipe(node)]
+        elif key == "without":
+            self.without = [Setting(item.text(), item.origin) for item in node.items()]
+        else:
+            recipes = [item for item in node.items() if self.known.is_recipe(item.value)]
+            listed = [Setting(self._trick(item), item.origin) for item in node.items() if item not in recipes]
+            names = [setting.value.name for setting in listed]
+            if repeated := next((name for name in names if names.count(name) > 1), None):
+                raise node.error(f"{repeated} is listed twice. Keep one.")
+            members = [Setting(trick, item.origin) for item in recipes for trick in self._named_recipe(item)]
+            self.tricks = members + listed
+
+    def _add_edit(self, key: str, node: Node) -> None:
+        name, dot, parameter = key.partition(".")
+        if name not in self.known.tricks:
+            raise node.error(unknown("trick", name, self.known.tricks))
+        if dot and parameter not in (parameters := self.known.tricks[name].model_fields):
+            raise node.error(f"{name}: {unknown('parameter', parameter, parameters)}")
+        if not dot and not isinstance(node.value, bool):
+            raise node.error(f"should be true or false. A parameter is set as {TRICK}{name}.PARAMETER.")
+        self.edits[key] = Setting(node.plain(), node.origin)
+
+    def _trick(self, node: Node) -> Trick:
+        try:
+            return self.known.parse(node.plain())
+        except InputError as error:
+            raise error.at(node.origin) from None
+
+    def _named_recipe(self, node: Node) -> list[Trick]:
+        name = node.text()
+        try:
+            return self.known.named_recipe(name)
+        except InputError as error:
+            raise error.at(node.origin) from None
+
+    def _add_source(self, key: str, node: Node, *, dotted: bool = False) -> None:
+        if node.value is None:
+            self._set(key, None, node)
+        elif key == "data.eval" and isinstance(node.value, list):
+            self._set(key, [self._source(item) for item in node.items()], node)
+        else:
+            # `data.train=FILE data.train.question=COLUMN` describe one source.
+            parts, earlier = self._source(node) | ({DOTTED: True} if dotted else {}), self.settings.get(key)
+            if earlier and isinstance(earlier.value, dict) and not parts.keys() & earlier.value.keys():
+                parts |= self.settings.pop(key).value
+            self._set(key, parts, node)
+
+    def _source(self, node: Node) -> dict[str, Any]:
+        entries = node.mapping(Source.model_fields) if isinstance(node.value, dict) else {"path": node}
+        parts: dict[str, Any] = {}
+        for key, part in entries.items():
+            if key == "path":
+                parts[key] = data_paths(part, self._folder)
+            elif key == "where":
+                parts[key] = {column: _condition(wanted) for column, wanted in part.mapping().items()}
+            else:
+                parts[key] = (
+                    part.plain() if key in ("size", "count", "max_yes_no") or part.value is None else part.text()
+                )
+        return parts
+
+    def _unknown_key(self, key: str) -> str:
+        if key in self.known.tricks:
+            return f"{key} is a trick. Write `tricks: [{key}]`."
+        if key.partition(".")[0] in self.known.tricks:
+            return f"unknown key {key!r}. Did you mean {TRICK + key!r}?"
+        if homes := [full for full in KEYS if full.endswith("." + key.rpartition(".")[2])]:
+            return f"unknown key {key!r}. Did you mean {(get_close_matches(key, homes, 1) or homes)[0]!r}?"
+        return unknown("key", key, [*KEYS, *TRICK_KEYS, *self._offered, *([] if "." in key else SECTIONS)])
+
+
+def _condition(node: Node) -> Any:
+    """A value, a list of values, or a range."""
+    if isinstance(node.value, dict):
+        return node.build(RowRange)
+    return [item.text() for item in node.items()] if isinstance(node.value, list) else node.text()
+
+
+@cache
+def _adapter(key: str) -> TypeAdapter[Any]:
+    info = KEYS[key]
+    constrained: Any = Annotated[info.annotation, None, *info.metadata]
+    return TypeAdapter(constrained, config=STRICT)

@@ -1,0 +1,1 @@
+"""Copies run folders to MLflow."""

@@ -1,0 +1,1 @@
+"""The networks being trained: forward passes, gradients, the optimizer and sharding."""

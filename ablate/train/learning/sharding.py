@@ -1,0 +1,70 @@
+"""Fits a policy into memory: FSDP2, activation checkpointing and offload."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from ablate.config import TrainConfig
+from ablate.train.learning.policy import Policy
+from ablate.train.learning.value_model import ValueModel
+
+
+def place(policy: Policy | ValueModel, config: TrainConfig) -> None:
+    """Move a policy or a critic from the CPU to where it trains."""
+    names = policy.model._no_split_modules or ()
+    layers = [module for module in policy.model.modules() if type(module).__name__ in names]
+    if config.activation_checkpointing:
+        for layer in layers:
+            layer.forward = _recomputed(layer.forward)  # The model's own switch works only with dropout on.
+    if not config.sharded:
+        policy.to(config.device)
+        return
+    options: dict[str, Any] = {"mesh": init_device_mesh(config.device, (config.ranks,))}
+    if config.precision == "bf16":
+        options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    if config.offload:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=config.device == "cuda")
+    for layer in reversed(layers):
+        fully_shard(layer, **options)
+    # The root holds the output head, which is used again after the model's forward has returned.
+    fully_shard(policy, reshard_after_forward=False, **options)
+    if isinstance(policy, Policy):
+        register_fsdp_forward_method(policy, "features")
+
+
+def release(policy: object) -> None:
+    """Give up the gathered weights that a forward pass with no backward pass leaves behind."""
+    if isinstance(policy, FSDPModule):
+        policy.reshard()
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Every rank must call this for the same tensors in the same order."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()
+
+
+def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*arguments, **keywords)
+        return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
+
+    return run

@@ -1,0 +1,34 @@
+"""The critic's network."""
+
+import copy
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ablate.train import models
+from ablate.train.learning.packing import Tokens
+
+
+class ValueModel(nn.Module):
+    """A copy of the starting model's body, under a linear head that starts at 0 and so needs no seed."""
+
+    def __init__(self, start: PreTrainedModel, precision: str) -> None:
+        super().__init__()
+        self.model = cast(PreTrainedModel, copy.deepcopy(start.base_model))
+        self._precision = precision
+        with torch.no_grad():
+            width = self._states(torch.arange(1, 3, device=start.device)[None]).shape[-1]
+        # The bias is the last entry. As a tensor of its own it would leave most ranks an empty shard.
+        self.head = nn.Parameter(torch.zeros(width + 1))
+
+    def forward(self, tokens: Tokens) -> Tensor:
+        """[B, T]: for each response token, the value of the state in which it was chosen."""
+        head = self.head.float()
+        return tokens.spread(tokens.gather(self._states(tokens.ids, **tokens.arguments)).float() @ head[:-1] + head[-1])
+
+    def _states(self, ids: Tensor, **arguments: Tensor) -> Tensor:
+        with models.compute_in(self._precision, ids.device):
+            states: Tensor = models.forward(self.model, ids, use_cache=False, **arguments).last_hidden_state
+        return states

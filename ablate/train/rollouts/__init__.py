@@ -1,0 +1,1 @@
+"""Turns problems into graded responses, and those into training batches."""

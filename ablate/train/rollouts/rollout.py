@@ -1,0 +1,152 @@
+"""One step's responses: sampled, shaped, filtered and refilled."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ablate.config import RolloutConfig
+from ablate.recipe import moments
+from ablate.recipe.recipe import Recipe, measured, needs, round_budget
+from ablate.rewards.grader import mean_details
+from ablate.seeds import derive_seed
+from ablate.tasks.problem import Problem
+from ablate.tasks.problems import Problems
+from ablate.train.checkpointing import Position
+from ablate.train.learning.packing import padded
+from ablate.train.rollouts.responder import Responder, Response, Stopwatch
+from ablate.train.types import Sampling
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """The responses to train on, group after group, and metrics over all that were sampled."""
+
+    responses: tuple[Response, ...]
+    rewards: Tensor
+    """Shaped. [B], or [B, K] where a trick needs their parts."""
+    greedy_rewards: Tensor | None
+    groups: Tensor
+    sampled: tuple[Response, ...]
+    metrics: dict[str, float]
+    starved: str | None
+    """Why the batch is not full, if it is not."""
+
+    @property
+    def totals(self) -> Tensor:
+        return _summed(self.rewards)
+
+
+class Collector:
+    def __init__(self, responder: Responder, problems: Problems, config: RolloutConfig, seed: int) -> None:
+        self._responder = responder
+        self._problems = problems
+        self._config = config
+        self._seed = seed
+        self.sampling = Sampling(config.max_tokens, config.temperature, config.top_k, config.top_p)
+
+    def collect(self, position: Position, recipe: Recipe, watch: Stopwatch) -> Rollout:
+        """Advances `position` past the problems and tokens that it used."""
+        config = self._config
+        stream = shuffled_epochs(self._problems, self._seed, position.problems_drawn)
+        wanted, rounds = config.prompts * config.group_size, round_budget(recipe)
+        sampled: list[Response] = []
+        rewards: list[Tensor] = []
+        accepted: list[int] = []
+        for round_ in range(rounds):
+            problems = list(islice(stream, config.prompts))
+            position.problems_drawn += config.prompts
+            seed = derive_seed(self._seed, "rollout", position.step, round_)
+            groups = self._responder.respond(problems, config.group_size, self.sampling, seed, watch, position.step - 1)
+            responses = [response for group in groups for response in group]
+            inputs = self._inputs(responses, position, seed)
+            rewards.append(recipe.shape(**inputs))
+            accepted += (len(sampled) + recipe.keep(**inputs).nonzero()[:, 0]).tolist()
+            sampled += responses
+            if len(accepted) >= wanted:
+                break
+        rows, shaped = accepted[:wanted], torch.cat(rewards)
+        starved = None
+        if len(rows) < wanted:
+            starved = (
+                f"the group filter kept {len(rows) // config.group_size} of {len(sampled) // config.group_size} groups "
+                f"in {rounds} rounds, and a batch needs {config.prompts}. The mean score was "
+                f"{np.mean([response.grade.score for response in sampled]):.3f}"
+            )
+        kept = tuple(sampled[row] for row in rows)
+        greedy: list[Response] = []
+        greedy_rewards = None
+        if "greedy_rewards" in needs(recipe) and not starved:
+            greedy, greedy_rewards = self._greedy(kept, position, recipe, watch)
+        metrics = self._measure(sampled, _summed(shaped), [] if starved else rows, greedy)
+        position.tokens += int(metrics["tokens/generated"])
+        metrics["tokens/total"] = position.tokens
+        numbers = torch.arange(len(rows)) // config.group_size
+        return Rollout(kept, shaped[rows], greedy_rewards, numbers, tuple(sampled), metrics, starved)
+
+    def _greedy(
+        self, kept: Sequence[Response], position: Position, recipe: Recipe, watch: Stopwatch
+    ) -> tuple[list[Response], Tensor]:
+        """The greedy response to each prompt, and its shaped reward for each of that prompt's responses."""
+        size, seed = self._config.group_size, derive_seed(self._seed, "greedy", position.step)
+        problems = [response.problem for response in kept[::size]]
+        greedy = Sampling(self._config.max_tokens, temperature=0)
+        groups = self._responder.respond(problems, 1, greedy, seed, watch, position.step - 1)
+        responses = [response for (response,) in groups]
+        inputs = self._inputs(responses, position, seed) | {"groups": torch.arange(len(responses))}
+        return responses, measured(recipe, None).shape(**inputs).repeat_interleave(size, 0)
+
+    def _inputs(self, responses: Sequence[Response], position: Position, seed: int) -> dict[str, Any]:
+        tokens = padded([response.completion.ids for response in responses], np.int64)
+        columns = self._columns(responses)
+        columns |= {"tokens": tokens, "mask": torch.arange(tokens.shape[1]) < columns["lengths"][:, None]}
+        return {"max_tokens": self._config.max_tokens, "state": position.tricks, "seed": seed, **columns}
+
+    def _columns(self, responses: Sequence[Response]) -> dict[str, Tensor]:
+        return {
+            "rewards": torch.tensor([response.grade.parts for response in responses], dtype=torch.float64),
+            "groups": torch.arange(len(responses)) // self._config.group_size,
+            "lengths": torch.tensor([len(response.completion.ids) for response in responses]),
+            "truncated": torch.tensor([response.completion.truncated for response in responses]),
+        }
+
+    def _measure(
+        self, sampled: Sequence[Response], shaped: Tensor, trained: list[int], greedy: Sequence[Response]
+    ) -> dict[str, float]:
+        """Over everything sampled: after a group filter, the rewards would say more of the filter than the policy."""
+        columns = self._columns(sampled)
+        raw, lengths = _summed(columns["rewards"]), columns["lengths"]
+        everything = torch.ones(len(sampled), dtype=torch.bool)
+        generated = (*sampled, *greedy)
+        tokens = sum(len(response.completion.ids) for response in generated)
+        return {
+            "reward/raw": float(raw.mean()),
+            "reward/raw_std": float(moments.std(raw, everything)[0]),
+            "reward/shaped": float(shaped.mean()),
+            "reward/shaped_std": float(moments.std(shaped, everything)[0]),
+            "response/length": float(lengths.double().mean()),
+            "response/truncated": float(columns["truncated"].double().mean()),
+            "groups/no_signal": float((~moments.varies(raw, columns["groups"])).double().mean()),
+            "grader/errors": sum(response.grade.fault == "error" for response in generated),
+            "grader/timeouts": sum(response.grade.fault == "timeout" for response in generated),
+            "tokens/generated": tokens,
+            "tokens/discarded": tokens - int(lengths[trained].sum()),
+            **mean_details(response.grade for response in sampled),
+        }
+
+
+def _summed(rewards: Tensor) -> Tensor:
+    return rewards.sum(1) if rewards.ndim == 2 else rewards
+
+
+def shuffled_epochs(problems: Problems, seed: int, start: int = 0) -> Iterator[Problem]:
+    """The problems for ever, each epoch in a new order. A batch may span the end of an epoch."""
+    first, offset = divmod(start, len(problems))
+    for epoch in count(first):
+        order = np.random.default_rng(derive_seed(seed, "data", epoch)).permutation(len(problems))
+        for index in order[offset if epoch == first else 0 :]:
+            yield problems[index]

@@ -1,0 +1,111 @@
+"""Problems to prompt ids, and response ids to text. Ids are never decoded and encoded again."""
+
+import json
+import math
+import re
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer
+
+from ablate.config import RunConfig
+from ablate.errors import InputError
+from ablate.tasks.problem import Problem
+from ablate.train.types import Completion, TokenIds
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, config: RunConfig) -> None:
+        trusted = config.model.trust_remote_code
+        self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+        self._size = len(self._tokenizer)
+        self._decoded = lru_cache(maxsize=256)(self._decode)  # Short responses in a group are often the same.
+        self.data = config.data
+        self._options: dict[str, Any] = config.model.template_options
+        self._chat = config.model.chat_template
+        if self._chat is None:
+            self._chat = bool(self._tokenizer.chat_template)
+        if self._chat and not self._tokenizer.chat_template:
+            raise InputError("model.chat_template is true, but this model has no chat template.")
+        for name in self._options:
+            if not self._chat or name not in re.findall(r"\w+", str(self._tokenizer.chat_template)):
+                reason = "this model's chat template does not read it" if self._chat else "no chat template is in use"
+                raise InputError(f"model.template_options.{name} would have no effect: {reason}.")
+        model = AutoConfig.from_pretrained(folder, trust_remote_code=trusted).get_text_config()
+        self._context: float = getattr(model, "max_position_embeddings", None) or math.inf
+        self.response_limit = max(config.rollout.max_tokens, config.eval.max_tokens or 0)
+        self.prompt_limit = min(self.data.max_prompt_tokens or math.inf, self._context - self.response_limit)
+        if self.prompt_limit < 1:
+            raise InputError(
+                f"{self.response_limit} new tokens leave no room for a prompt in this model's context of "
+                f"{self._context}. Lower rollout.max_tokens and eval.max_tokens."
+            )
+        self.signature = repr((folder, config.model, self.data.system, self.data.template, self.prompt_limit))
+        # The only thing taken from the checkpoint's generation config: a chat model may name a second EOS there.
+        generation = folder / "generation_config.json"
+        declared = [
+            self._tokenizer.eos_token_id,
+            getattr(model, "eos_token_id", None),
+            json.loads(generation.read_bytes()).get("eos_token_id") if generation.is_file() else None,
+        ]
+        self.stop_ids = frozenset(
+            id_ for ids in declared if ids is not None for id_ in (ids if isinstance(ids, list) else [ids])
+        )
+
+    def prompt(self, problem: Problem) -> TokenIds:
+        """The ids that the policy continues, cut as verl cuts them if `data.overlong` says so."""
+        ids = self.whole_prompt(problem)
+        if len(ids) <= self.prompt_limit:
+            return ids
+        limit = int(self.prompt_limit)
+        head = {"left": 0, "middle": limit // 2, "right": limit}.get(self.data.overlong)
+        if head is None:
+            raise self.refusal(problem, 1)
+        return ids[:head] + ids[len(ids) - (limit - head) :]
+
+    def whole_prompt(self, problem: Problem) -> TokenIds:
+        text, bos = self._rendered(problem), self._tokenizer.bos_token
+        has_own_start = self._chat or (bos is not None and text.startswith(bos))
+        ids = tuple(self._tokenizer.encode(text, add_special_tokens=not has_own_start, verbose=False))
+        if not ids:
+            raise InputError(f"the model's tokenizer finds no tokens in {text!r:.80}. Are its files missing?")
+        return ids
+
+    def refusal(self, problem: Problem, count: int) -> InputError:
+        limit = f"data.max_prompt_tokens, {self.prompt_limit}"
+        if self.prompt_limit != self.data.max_prompt_tokens:
+            limit = f"the {self.prompt_limit} that rollout.max_tokens leaves of this model's context of {self._context}"
+        return InputError(
+            f"{count} of the prompts {'has' if count == 1 else 'have'} more tokens than {limit}. One has "
+            f"{len(self.whole_prompt(problem))}: {problem.question!r:.80}. Set data.overlong to filter, left, right or "
+            "middle, or change the limit."
+        )
+
+    def text(self, completion: Completion) -> str:
+        """The response without its EOS. A padded vocabulary can yield ids that have no text."""
+        ids = completion.ids if completion.truncated else completion.ids[:-1]
+        return self._decoded(ids)
+
+    def shown(self, ids: TokenIds) -> str:
+        """With the special tokens."""
+        return str(self._tokenizer.decode([id_ for id_ in ids if id_ < self._size]))
+
+    def save(self, folder: Path) -> None:
+        self._tokenizer.save_pretrained(folder)
+
+    def _decode(self, ids: TokenIds) -> str:
+        return str(self._tokenizer.decode([id_ for id_ in ids if id_ < self._size], skip_special_tokens=True))
+
+    def _rendered(self, problem: Problem) -> str:
+        turns = problem.messages or (("user", problem.question),)
+        if self.data.system:
+            turns = (("system", self.data.system), *(turn for turn in turns if turn[0] != "system"))
+        messages = [{"role": role, "content": content} for role, content in turns]
+        asked = next((each for each in reversed(messages) if each["role"] == "user"), messages[-1])
+        asked["content"] = self.data.template.replace("{question}", asked["content"])
+        if not self._chat:
+            return "\n\n".join(each["content"] for each in messages)
+        is_begun = messages[-1]["role"] == "assistant"
+        ending: dict[str, Any] = {"add_generation_prompt": not is_begun, "continue_final_message": is_begun}
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **ending, **self._options))

@@ -1,0 +1,1 @@
+"""Generates tokens from a policy, with transformers or vLLM."""

@@ -1,0 +1,67 @@
+"""Real vLLM: a CPU build under `make test-vllm`, or the official one on a GPU."""
+
+import importlib.util
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+
+from ablate.launch.local import LocalLauncher
+from support import ROOT, finish, jobs_of, numbers
+
+pytestmark = [
+    pytest.mark.vllm,
+    pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed"),
+]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+VLLM = ["rollout.engine=vllm", f"train.device={DEVICE}", "train.precision=fp32", "rollout.gpu_memory=0.2"]
+two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs")
+
+
+def run(tmp_path, *overrides):
+    with closing(LocalLauncher()) as launcher:
+        (folder,) = finish(launcher, jobs_of(launcher, tmp_path, *VLLM, *overrides)[1:])
+    assert folder.outcome().status == "finished", folder.log.read_text()
+    return numbers(folder)
+
+
+@two_ranks
+def test_two_ranks_learn_and_the_gap_stays_small_after_updates(tmp_path):
+    shape = ["rollout.prompts=16", "train.minibatches=4", "train.steps=12", "eval.problems=128", "eval.every=12"]
+    steps = run(
+        tmp_path, "train.ranks=2", "rollout.temperature=0.7", "difficulty=easy", "rollout.batch_size=128", *shape
+    )
+    assert max(step["policy/sampler_gap"] for step in steps[1:]) < 1e-4
+    assert steps[-1]["eval/accuracy"] > steps[0]["eval/accuracy"] + 0.1
+    assert 0 < steps[1]["response/truncated"] < 1
+
+
+@two_ranks
+def test_tensor_parallelism_on_another_architecture_with_lora_top_k_and_top_p(tmp_path):
+    sampling = ["rollout.top_k=3", "rollout.top_p=0.8", "rollout.temperature=1.5", "lora.rank=4", "train.lr=3e-3"]
+    segments = set(Path("/dev/shm").glob("*cpushm*"))
+    steps = run(tmp_path, "train.ranks=2", "rollout.tensor_parallel=2", "architecture=neox", *sampling)
+    assert set(Path("/dev/shm").glob("*cpushm*")) <= segments
+    assert all(step["policy/sampler_gap"] < 1e-4 and step["update/norm"] > 0 for step in steps[1:])
+
+
+def test_in_bf16_the_weights_arrive_though_the_gap_could_not_show_it(tmp_path):
+    steps = run(tmp_path, "train.precision=bf16", "train.offload=true", "train.activation_checkpointing=true")
+    assert all(1e-5 < step["policy/sampler_gap"] < 0.05 for step in steps[1:])
+
+
+def test_a_short_run_of_a_pretrained_model(tmp_path):
+    model = ["model.path=HuggingFaceTB/SmolLM2-135M", "data.train={task: arithmetic}"]
+    shape = ["rollout.prompts=2", "rollout.group_size=2", "rollout.max_tokens=8", "eval.problems=2", "train.lr=1e-5"]
+    steps = run(tmp_path, *model, *shape, "rollout.batch_size=8", "tricks=[reward_scale, kl_loss]")
+    assert all(step["policy/sampler_gap"] < 1e-4 for step in steps[1:])
+
+
+def test_the_engine_follows_the_weights_and_says_when_it_does_not():
+    done = subprocess.run(
+        [sys.executable, ROOT / "tests/train/sampling/vllm_weights.py", DEVICE], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr

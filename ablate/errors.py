@@ -19,16 +19,18 @@ class Origin:
 
 
 class InputError(ValueError):
-    """A sweep, trick, file or argument is wrong. The message names the cause and the mend."""
+    """A sweep, trick, file or argument is wrong. The message names the cause and how to fix it."""
 
-    def __init__(self, message: str, origin: Origin | None = None) -> None:
+    def __init__(self, message: str, origin: Origin | None = None, *, keys: Iterable[str] = ()) -> None:
+        """`keys` are the dotted config keys at fault, for a caller that knows where each was set."""
         super().__init__(f"{origin}: {message}" if origin else message)
         self.message = message
         self.origin = origin
+        self.keys = tuple(keys)
 
     def at(self, origin: Origin) -> "InputError":
         """The same error, placed at the setting that led to it."""
-        return InputError(str(self), origin)
+        return InputError(str(self), origin, keys=self.keys)
 
 
 class LauncherError(RuntimeError):

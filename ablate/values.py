@@ -15,6 +15,15 @@ class Value(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", **STRICT)
 
 
+class FieldError(InputError):
+    """One field of a value is wrong."""
+
+    def __init__(self, field: str, reason: str) -> None:
+        super().__init__(f"{field}: {reason}")
+        self.field = field
+        self.reason = reason
+
+
 def build(kind: type[V], fields: Mapping[str, Any], *, noun: str = "key") -> V:
     """Validate `fields` as `kind`, or raise an `InputError` about the first fault."""
     for key in fields:
@@ -24,7 +33,7 @@ def build(kind: type[V], fields: Mapping[str, Any], *, noun: str = "key") -> V:
         return kind.model_validate(dict(fields))
     except ValidationError as error:
         location = error.errors()[0]["loc"]
-        raise InputError(f"{location[0]}: {explain(error)}" if location else explain(error)) from None
+        raise (FieldError(str(location[0]), explain(error)) if location else InputError(explain(error))) from None
 
 
 def explain(error: ValidationError) -> str:

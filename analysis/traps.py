@@ -23,8 +23,7 @@ def find_traps(manifest: Manifest, runs: list[Run], comparisons: list[Comparison
     found: list[tuple[list[Run], Found]] = []
     for arms in by_arm(run for run in runs if run.ended):
         for arm, own in arms.items():
-            foreseen = [trap.message for trap in manifest.traps if (trap.arm, trap.cell) == (arm, own[0].variant.cell)]
-            of_every_arm = _inert(own, foreseen), _grader_faults(own), _no_signal(own), _ended_early(own)
+            of_every_arm = _inert(own), _grader_faults(own), _no_signal(own), _ended_early(own)
             found += [(own, each) for each in of_every_arm]
             found += [(own, _collapse(own))] if own[0].variant.role != "random_reward" else []
             found += [(own, _no_room(own))] if arm == manifest.baseline else []
@@ -39,10 +38,10 @@ def find_traps(manifest: Manifest, runs: list[Run], comparisons: list[Comparison
     ]
 
 
-def _inert(runs: list[Run], foreseen: list[str]) -> Found:
+def _inert(runs: list[Run]) -> Found:
     for metric in sorted({name for run in runs for name in run.metrics.columns if name.startswith("trick/")}):
         trick = metric.removeprefix("trick/")
-        is_known = trick in runs[0].variant.redundant or any(message.startswith(f"{trick} ") for message in foreseen)
+        is_known = trick in (*runs[0].variant.redundant, *runs[0].variant.inert)
         if not is_known and not any(run.metrics.values(metric).any() for run in runs):
             yield (
                 "inert",

@@ -116,6 +116,17 @@ class Copies(NamedTuple):
     held: int
 
 
+WORKLOAD_KEYS = {
+    "group_size": ("rollout.group_size",),
+    "max_tokens": ("rollout.max_tokens",),
+    "updates": ("train.minibatches", "train.epochs"),
+    "responses": ("rollout.prompts", "rollout.group_size"),
+    "steps": ("train.steps",),
+    "reward_weights": ("rewards",),
+}
+"""The keys from which each field of `RunConfig.workload()` comes."""
+
+
 class RunConfig(Value):
     model: ModelConfig
     data: DataConfig

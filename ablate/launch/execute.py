@@ -102,8 +102,8 @@ class Executor:
                 if job.run_id not in plan.setups:
                     raise
                 draft = plan.setups[job.run_id].draft
-                named = [key for key in draft.settings if key in error.message]
-                raise error.at(draft.origin(*named or ["model.path"])) from None
+                keys_set = [key for key in error.keys if key in draft.settings]
+                raise error.at(draft.origin(*keys_set or ["model.path"])) from None
 
 
 def check_writable(folder: Path, origin: Origin) -> None:

@@ -74,7 +74,7 @@ def _check(job: Job) -> dict[str, Any]:
         memory, notes = preflight(job.config, Path(job.model.folder), dataset)
         return {"memory": memory, "notes": notes}
     except InputError as error:
-        return {"error": str(error)}
+        return {"error": str(error), "keys": error.keys}
 
 
 def _work(job: Job, gpus: list[str], replies: IO[str]) -> None:

@@ -85,7 +85,7 @@ class LocalLauncher:
                 self._meanwhile()
                 reply = self._receive(None)
             if "error" in reply:
-                raise InputError(reply["error"])
+                raise InputError(reply["error"], keys=reply["keys"])
             self._memory[_shape(job)] = reply["memory"]
             for note in (each for each in reply["notes"] if each not in self._told):
                 tell(note)
@@ -145,9 +145,12 @@ class LocalLauncher:
 
 def check_machine(config: RunConfig) -> None:
     if (wanted := _gpus(config)) > len(machine.gpus()):
-        raise InputError(f"train.device is cuda and train.ranks is {wanted}, but torch has {len(machine.gpus())} GPUs.")
+        raise InputError(
+            f"train.device is cuda and train.ranks is {wanted}, but torch has {len(machine.gpus())} GPUs.",
+            keys=["train.device", "train.ranks"],
+        )
     if config.rollout.engine == "vllm" and not importlib.util.find_spec("vllm"):
-        raise InputError(NO_VLLM.format(where=""))
+        raise InputError(NO_VLLM.format(where=""), keys=["rollout.engine"])
 
 
 def _gpus(config: RunConfig) -> int:

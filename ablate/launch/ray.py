@@ -63,13 +63,13 @@ class RayLauncher:
 
     def check(self, job: Job) -> None:
         if not _capacity(job):
-            raise InputError(_too_large(job))
+            raise _too_large(job)
         if job.config.rollout.engine == "vllm" and not self._has_vllm:
             host = Host.options(num_cpus=0).remote()
             self._has_vllm = ray.get(host.has.remote("vllm"))
             ray.get(host.close.remote())
             if not self._has_vllm:
-                raise InputError(NO_VLLM.format(where=" on the cluster"))
+                raise InputError(NO_VLLM.format(where=" on the cluster"), keys=["rollout.engine"])
         self._checker.check_model(job, weights=False)
 
     def run(self, jobs: Sequence[Job], deadline: float) -> Iterator[tuple[list[str], str | None]]:
@@ -134,7 +134,7 @@ class RayLauncher:
             if _capacity(job):
                 last_fitted = time.monotonic()
             elif time.monotonic() - last_fitted > SECONDS_FOR_A_NEW_NODE:
-                raise InputError(_too_large(job))
+                raise _too_large(job)
         if time.monotonic() > deadline:
             raise StoppedError
         hosts = []
@@ -238,9 +238,12 @@ def _capacity(job: Job) -> int:
     return int(ranks) // job.config.train.ranks
 
 
-def _too_large(job: Job) -> str:
+def _too_large(job: Job) -> InputError:
     each = " and ".join(f"{amount} {name}" for name, amount in _bundle(job).items())
-    return f"the cluster's nodes cannot hold one run: train.ranks is {job.config.train.ranks}, and each needs {each}."
+    return InputError(
+        f"the cluster's nodes cannot hold one run: train.ranks is {job.config.train.ranks}, and each needs {each}.",
+        keys=["train.ranks", "train.threads"],
+    )
 
 
 def _dismiss(host: Any) -> None:

@@ -8,7 +8,7 @@ from ablate import machine
 from ablate.errors import InputError, unknown
 from ablate.planning.job import Job
 from ablate.planning.setups import Setup, SetupBuilder, described, differences
-from ablate.planning.traps import foreseen_traps, redundant
+from ablate.planning.traps import foreseen_traps, inert, redundant
 from ablate.records import metrics
 from ablate.records.manifest import Cell, Manifest, Search, Trap, Variant, cell_label, few_seeds
 from ablate.spec.overrides import refuse_erasure
@@ -93,6 +93,7 @@ def _relation(spec: Spec, setup: Setup, against: Setup) -> dict[str, Any]:
         "role": arm.role,
         "factors": arm.factors,
         "redundant": list(redundant(setup)),
+        "inert": list(inert(setup)),
         "tuned": list(spec.space.dimensions) if spec.space and _search_for(spec, setup.arm, setup.cell) else [],
     }
 

@@ -13,7 +13,7 @@ from ablate.spec.merge import Draft, finish, stack
 from ablate.spec.model_source import ModelSource
 from ablate.spec.settings import Layer
 from ablate.spec.spec import Spec
-from ablate.tasks.dataset import DataError, Dataset, load_dataset
+from ablate.tasks.dataset import Dataset, load_dataset
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class SetupBuilder:
         if key not in self._datasets:
             try:
                 self._datasets[key] = load_dataset(config)
-            except DataError as error:
-                raise error.at(draft.origin(error.key)) from None
+            except InputError as error:
+                raise error.at(draft.origin(*error.keys)) from None
         return self._datasets[key]
 
 

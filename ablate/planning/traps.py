@@ -36,6 +36,11 @@ def redundant(setup: Setup) -> dict[str, str]:
     return {trick.name: reason for trick, others in _each(setup) if (reason := trick.redundant(others))}
 
 
+def inert(setup: Setup) -> dict[str, str]:
+    """The tricks that will never act on this workload, and why."""
+    return {trick.name: reason for trick, _ in _each(setup) if (reason := trick.idle(setup.config.workload()))}
+
+
 def _each(setup: Setup) -> list[tuple[Trick, tuple[Trick, ...]]]:
     tricks = setup.draft.tricks().values()
     return [(trick, tuple(other for other in tricks if other is not trick)) for trick in tricks]
@@ -59,8 +64,8 @@ def _tricks(setup: Setup) -> Found:
         has_its_parts = "components" in trick.needs and len(setup.config.rewards) > 1
         if not has_its_parts and (reason := trick.caution(others)):
             yield "misleading", f"With {trick.name}, {reason}"
-        if reason := trick.idle(setup.config.workload()):
-            yield "inert", f"{trick.name} cannot act: {reason}"
+    for name, reason in inert(setup).items():
+        yield "inert", f"{name} cannot act: {reason}"
 
 
 def _failed_trials(spec: Spec, setup: Setup) -> Found:

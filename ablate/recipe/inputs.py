@@ -93,7 +93,7 @@ class Inputs:
     if not TYPE_CHECKING:  # Hidden from mypy, which would otherwise accept any attribute.
 
         def __getattr__(self, name):
-            raise (MissingInputError if name in KEYWORDS else AttributeError)(name)
+            raise (MissingInputError if name in KEYWORDS else AttributeError)(name, name=name)
 
 
 def checked(**given: Any) -> Inputs:

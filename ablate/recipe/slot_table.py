@@ -40,8 +40,10 @@ def ask(method: Callable[..., Tensor], *arguments: Any, like: Tensor) -> Tensor:
     try:
         answer = method(*arguments)
     except MissingInputError as missing:
-        in_sweeps = "must list it in `needs`" if str(missing) in ON_REQUEST else "does not get it in this slot"
-        raise InputError(f"{name} needs `{missing}`. Pass it as a keyword. In a sweep, a trick {in_sweeps}.") from None
+        in_sweeps = "must list it in `needs`" if missing.name in ON_REQUEST else "does not get it in this slot"
+        raise InputError(
+            f"{name} needs `{missing.name}`. Pass it as a keyword. In a sweep, a trick {in_sweeps}."
+        ) from None
     if _edits(arguments) != edits:
         raise InputError(f"{name}.{method.__name__} changed an input in place, which others read too. Clone it first.")
     shape = getattr(answer, "shape", None)
@@ -74,15 +76,23 @@ def _position(trick: Trick) -> tuple[int, str]:
 def _refuse_conflicts(tricks: tuple[Trick, ...]) -> None:
     for name, count in Counter(trick.name for trick in tricks).items():
         if count > 1:
-            raise InputError(f"{name} is listed twice. Keep one.")
+            raise _error_in([name], f"{name} is listed twice. Keep one.")
     for slot in slots.SLOTS:
-        claims = [trick.name for trick in tricks if isinstance(trick, slot.kind)]
-        if len(claims) > 1 and not slot.takes_several:
-            raise InputError(f"{' and '.join(claims)} both fill the {slot.name} slot, which takes one. Remove one.")
+        names = [trick.name for trick in tricks if isinstance(trick, slot.kind)]
+        if len(names) > 1 and not slot.takes_several:
+            raise _error_in(
+                names, f"{' and '.join(names)} both fill the {slot.name} slot, which takes one. Remove one."
+            )
     for trick in tricks:
         if not isinstance(trick.needs, Set):
-            raise InputError(f"{trick.name}: `needs` must be a property that gives a set of names.")
+            raise _error_in([trick.name], f"{trick.name}: `needs` must be a property that gives a set of names.")
         for need in trick.needs - ON_REQUEST - {*KEYWORDS}:
-            raise InputError(f"{trick.name}: {unknown('need', need, ON_REQUEST)}")
-        if reason := trick.clash(tuple(other for other in tricks if other is not trick)):
-            raise InputError(f"{trick.name} does not fit this recipe: {reason}")
+            raise _error_in([trick.name], f"{trick.name}: {unknown('need', need, ON_REQUEST)}")
+        others = tuple(other for other in tricks if other is not trick)
+        if reason := trick.clash(others):
+            rivals = [other.name for other in others if conflict(trick, other)]
+            raise _error_in([trick.name, *rivals], f"{trick.name} does not fit this recipe: {reason}")
+
+
+def _error_in(trick_names: list[str], message: str) -> InputError:
+    return InputError(message, keys=[f"tricks.{name}" for name in trick_names])

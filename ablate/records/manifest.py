@@ -84,6 +84,8 @@ class Variant(Record):
     """Those of a factorial design that are on."""
     redundant: list[str] = []
     """The tricks that change nothing here."""
+    inert: list[str] = []
+    """The tricks that the plan already knew would never act."""
     tuned: list[str] = []
     """The keys whose values a search chose."""
 
@@ -149,12 +151,23 @@ class Manifest(Record):
 def load_manifest(out: Path, name: str) -> Manifest:
     if name not in sweep_names(out):
         raise InputError(f"in {out}, {unknown('sweep', name, sweep_names(out))}")
-    return Manifest.model_validate(files.read_json(out / name / FILE))
+    return stored_manifests(out, name, FILE)[0]
 
 
 def stored_manifests(out: Path, name: str, *wanted: str) -> list[Manifest]:
     """Those of the `wanted` files that the sweep has."""
-    return [Manifest.model_validate(found) for file in wanted if (found := files.read_json(out / name / file))]
+    return [_upgraded(content) for file in wanted if (content := files.read_json(out / name / file)) is not None]
+
+
+def _upgraded(content: dict[str, Any]) -> Manifest:
+    """Release 0.1.0 stored no `Variant.inert`. It wrote each such trick's name as the first word of a trap."""
+    manifest = Manifest.model_validate(content)
+    for variant in (each for each in manifest.variants if "inert" not in each.model_fields_set):
+        traps = [
+            trap for trap in manifest.traps if (trap.kind, trap.arm, trap.cell) == ("inert", variant.arm, variant.cell)
+        ]
+        variant.inert.extend(trap.message.split()[0] for trap in traps)
+    return manifest
 
 
 def sweep_names(out: Path) -> list[str]:

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ablate.config import RunConfig
+from ablate.config import WORKLOAD_KEYS, RunConfig
 from ablate.config.rewards import READS_THE_ANSWER, Reward
 from ablate.config.sources import PLACES, Source
 from ablate.errors import InputError, Origin, unknown
 from ablate.recipe.recipe import Recipe
 from ablate.recipe.registry import Catalogue
-from ablate.recipe.trick import Trick
+from ablate.recipe.trick import Trick, Workload
 from ablate.spec.profile import Profile
 from ablate.spec.settings import DOTTED, KEYS, OPTION, RELATIVE_KEY, SECTIONS, SOURCE_KEYS, TRICK, Layer, Setting
-from ablate.values import build
+from ablate.values import FieldError, build
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def finish(draft: Draft, baseline: Draft, has_gpus: bool, known: Catalogue) -> R
     _check_shape(config, draft)
     for trick in recipe:
         if reason := trick.misfit(config.workload()):
-            place = draft.origin(TRICK + trick.name, *(key for key in KEYS if key in reason))
+            place = draft.origin(TRICK + trick.name, *_keys_behind_misfit(trick, config.workload()))
             raise InputError(f"{trick.name} cannot run: {reason}", place)
     return config
 
@@ -156,17 +156,28 @@ def _section(name: str, values: dict[str, Any], draft: Draft) -> Any:
     own = {key.partition(".")[2]: value for key, value in values.items() if key.startswith(f"{name}.")}
     try:
         return build(SECTIONS[name], own)
-    except InputError as error:
-        key, _, message = error.message.partition(": ")
-        raise InputError(message, draft.origin(f"{name}.{key}")) from None
+    except FieldError as error:
+        raise InputError(error.reason, draft.origin(f"{name}.{error.field}")) from None
 
 
 def _recipe(draft: Draft) -> Recipe:
-    tricks = draft.tricks()
     try:
-        return Recipe(tricks.values())
+        return Recipe(draft.tricks().values())
     except InputError as error:
-        raise error.at(draft.origin(*(key for key, trick in tricks.items() if trick.name in error.message))) from None
+        raise error.at(draft.origin(*error.keys)) from None
+
+
+def _keys_behind_misfit(trick: Trick, workload: Workload) -> list[str]:
+    """The config keys that `trick.misfit` depends on, found by watching which fields it reads."""
+    keys: list[str] = []
+
+    class WatchedWorkload(Workload):
+        def __getattribute__(self, name: str) -> Any:
+            keys.extend(WORKLOAD_KEYS.get(name, ()))
+            return super().__getattribute__(name)
+
+    trick.misfit(WatchedWorkload(**vars(workload)))
+    return keys
 
 
 def _check_shape(config: RunConfig, draft: Draft) -> None:

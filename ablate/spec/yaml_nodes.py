@@ -15,7 +15,7 @@ import yaml
 
 from ablate.errors import InputError, Origin, unknown
 from ablate.text_files import read_text
-from ablate.values import V, build
+from ablate.values import FieldError, V, build
 
 MOST_BYTES = 2**20
 MOST_NODES = 100_000
@@ -64,8 +64,9 @@ class Node:
         try:
             return build(kind, self.plain() or {})
         except InputError as error:
-            key, _, rest = error.message.partition(": ")
-            raise (entries[key].error(rest) if key in entries else error.at(self.origin)) from None
+            if isinstance(error, FieldError) and error.field in entries:
+                raise entries[error.field].error(error.reason) from None
+            raise error.at(self.origin) from None
 
     def items(self) -> "list[Node]":
         """A list's items. A single value is a list of one."""

@@ -17,14 +17,6 @@ from ablate.tasks.sources import name_of, read_source
 HELD_OUT_PROBLEMS = 256
 
 
-class DataError(InputError):
-    """A fault in the source that the config key `key` names."""
-
-    def __init__(self, key: str, message: str) -> None:
-        super().__init__(message)
-        self.key = key
-
-
 @dataclass(frozen=True)
 class Dataset:
     train: Problems
@@ -68,7 +60,7 @@ def load_dataset(config: RunConfig) -> Dataset:
         try:
             found = read_source(source, split, graded=any(isinstance(each, READS_THE_ANSWER) for each in rewards))
         except InputError as error:
-            raise DataError(f"data.{split}", str(error)) from None
+            raise InputError(str(error), keys=[f"data.{split}"]) from None
         notes.extend(found.notes)
         if found.tables and any(isinstance(each, FunctionReward) for each in rewards):
             columns[split] = columns.get(split, "") + found.digest_of_rows()
@@ -80,7 +72,7 @@ def load_dataset(config: RunConfig) -> Dataset:
     for source in data.eval or ([data.train] if data.train.task else []):
         for name, problems in read(source, "eval", config.eval.rewards).items():
             if name in evaluated:
-                raise DataError("data.eval", f"two evaluation sets are called {name!r}. Give one a `name`.")
+                raise InputError(f"two evaluation sets are called {name!r}. Give one a `name`.", keys=["data.eval"])
             reserved.append(problems.keys)
             evaluated[name] = problems.sample(most or (HELD_OUT_PROBLEMS if source.task else None))
     if not evaluated:
@@ -101,7 +93,7 @@ def load_dataset(config: RunConfig) -> Dataset:
 
 def _without(problems: Problems, reserved: list[int], split: Split, notes: list[str]) -> Problems:
     if not (kept := problems.without(reserved)):
-        raise DataError(f"data.{split}", "no problem is left once those that are evaluated are taken out.")
+        raise InputError("no problem is left once those that are evaluated are taken out.", keys=[f"data.{split}"])
     if len(kept) < len(problems):
         notes.append(f"data.{split}: removed {len(problems) - len(kept)} problems that are also evaluated.")
     return kept

@@ -30,7 +30,11 @@ def preflight(config: RunConfig, model_folder: Path, dataset: Dataset) -> tuple[
 
     Returns a rough bound on one rank's main memory, in bytes, and notes on the prompts.
     """
-    check_rewards([*config.rewards, *config.eval.rewards])
+    for key, rewards in (("rewards", config.rewards), ("eval.rewards", config.eval.rewards)):
+        try:
+            check_rewards(rewards)
+        except InputError as error:
+            raise InputError(str(error), keys=[key]) from None
     trusted = config.model.trust_remote_code
     try:
         _check_weight_files(model_folder)
@@ -48,8 +52,8 @@ def preflight(config: RunConfig, model_folder: Path, dataset: Dataset) -> tuple[
         raise
     except Exception as error:  # Transformers and a chat template can raise anything.
         reason = str(error).strip().partition("\n")[0]
-        if "trust_remote_code" in str(error):
-            reason = "it needs code that comes with it. If you trust that code, set model.trust_remote_code=true."
+        if not trusted and any(b'"auto_map"' in file.read_bytes() for file in model_folder.glob("*config.json")):
+            reason += " The model comes with its own code. If you trust that code, set model.trust_remote_code=true."
         raise InputError(f"transformers cannot use {config.model.path} as a causal LM: {reason}") from None
     notes = overlong_notes(fitted.metrics(), config.data.overlong)
     floats = parameters * config.stored_floats(3) // config.train.ranks

@@ -22,12 +22,14 @@ from ablate.train.learning.learner import ALONE, TorchLearner
 from ablate.train.loop import Loop
 from ablate.train.models import load_model
 from ablate.train.protocols import Learner, Sampler
+from ablate.train.recorder import Recorder
 from ablate.train.rollouts.prompts import Fitted, fit
 from ablate.train.rollouts.responder import Responder
 from ablate.train.rollouts.rollout import Collector
 from ablate.train.rollouts.tokenizer import Tokenizer
 from ablate.train.sampling.sampler import TorchSampler
 from ablate.train.sampling.vllm_sampler import VllmSampler
+from ablate.train.weight_sync import WeightSync
 
 
 def train(
@@ -46,7 +48,9 @@ def train(
         collector = Collector(responder, fitted.dataset.train, config.rollout, seed)
         evaluator = Evaluator(responder, fitted.dataset, config, seed, folder)
         checkpointer = Checkpointer(config, learner, folder, world, checkpoints)
-        loop = Loop(config, seed, world, responder, learner, collector, evaluator, checkpointer, folder)
+        weight_sync = WeightSync(config, learner, responder.sampler)
+        recorder = Recorder(config, folder, world, responder.tokenizer, evaluator, weight_sync)
+        loop = Loop(config, seed, collector, learner, weight_sync, recorder, checkpointer)
         outcome = loop.run(resume_from, fitted.metrics())
         if world.leads and (steps := folder.rows("diagnostics")):
             folder.write("diagnostics", pool(steps))

@@ -82,6 +82,8 @@ class Batch:
     returns: Tensor | None = None
     is_fresh: bool = False
     """Whether the weights are still those of `old_logp`."""
+    reuses_sampler_logp: bool = False
+    """Whether `old_logp` came from the sampler, instead of from a forward pass of the learner."""
 
     def take(self, rows: Sequence[int]) -> "Batch":
         """These rows, cut to the longest of their responses."""
@@ -97,7 +99,8 @@ class Batch:
 
     def inputs(self) -> dict[str, Any]:
         """The keywords for `Recipe.weights` and `Recipe.loss`."""
-        return {name: value for name, value in vars(self).items() if name not in ("prompts", "responses", "is_fresh")}
+        learner_only = ("prompts", "responses", "is_fresh", "reuses_sampler_logp")
+        return {name: value for name, value in vars(self).items() if name not in learner_only}
 
 
 @dataclass(frozen=True)

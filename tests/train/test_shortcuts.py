@@ -16,11 +16,11 @@ from ablate.recipe.tally import Tally
 from ablate.train.learning.learner import TorchLearner
 from ablate.train.learning.packing import Tokens
 from ablate.train.learning.policy import Policy
-from ablate.train.loop import Loop
 from ablate.train.models import load_model
 from ablate.train.sampling.sampler import TorchSampler
 from ablate.train.sampling.tracing import trace_step
 from ablate.train.types import Request, Sampling
+from ablate.train.weight_sync import WeightSync
 from batches import ROWS, credited, ragged_batch
 from support import numbers
 
@@ -165,7 +165,7 @@ def test_a_run_records_the_same_with_and_without_the_shortcuts(tmp_path, monkeyp
     settings = [f"tricks=[{recipe}]", "train.steps=3", "train.lr=1e-4", "rollout.top_p=0.95"]
     short = numbers(train_here(tmp_path / "short", *settings)[1])
     monkeypatch.setattr(Policy, "line_tokens", lambda *_: 0)
-    monkeypatch.setattr(Loop, "_can_reuse", lambda *_: False)
+    monkeypatch.setattr(WeightSync, "can_reuse_logp", lambda *_: False)
     monkeypatch.setattr(
         "ablate.train.learning.learner.rows_with_a_gradient", lambda _, rows, __: list(range(len(rows)))
     )

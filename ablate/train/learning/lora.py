@@ -41,7 +41,9 @@ class Adapter:
             name: each for name, each in model.named_modules() if isinstance(each, lora.LoraLayer)
         }
         if odd := [name for name, layer in self._layers.items() if not isinstance(layer, lora.Linear)]:
-            raise InputError(f"LoRA cannot be merged into {odd[0]}. Name other layers in lora.targets.")
+            raise InputError(
+                f"LoRA cannot be merged into {odd[0]}. Name other layers in lora.targets.", keys=["lora.targets"]
+            )
         model.eval()
 
     @contextmanager
@@ -91,7 +93,9 @@ def _targets(model: PreTrainedModel, wanted: list[str]) -> list[str]:
     for ending in wanted:
         if not (found := [name for name in linear if ending == "all-linear" or f".{name}".endswith(f".{ending}")]):
             names = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linear))
-            raise InputError(f"lora.targets: {ending!r} is none of this model's linear layers: {names}.")
+            raise InputError(
+                f"lora.targets: {ending!r} is none of this model's linear layers: {names}.", keys=["lora.targets"]
+            )
         chosen.update(found)
     return sorted(chosen)
 

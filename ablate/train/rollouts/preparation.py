@@ -17,26 +17,33 @@ from ablate.train.types import Batch, Sampling
 
 
 def prepare(
-    rollout: Rollout, learner: Learner, recipe: Recipe, cut: Sampling | None, tally: Tally, *, reuse: bool, **plain: Any
+    rollout: Rollout,
+    learner: Learner,
+    recipe: Recipe,
+    truncated_sampling: Sampling | None,
+    tally: Tally,
+    *,
+    reuse_sampler_logp: bool,
+    **batch_constants: Any,
 ) -> Batch:
-    """`cut` is given if the sampler's log-probabilities are renormalised. With `reuse` they stand in for the learner's.
+    """Pass `truncated_sampling` if the sampler's log-probabilities are renormalised after top-k or top-p.
 
-    `plain` holds the inputs with no rows.
+    `batch_constants` are the recipe's inputs that are the same for every response.
     """
     completions = [response.completion for response in rollout.responses]
     prompts = tuple(response.prompt for response in rollout.responses)
     responses = tuple(completion.ids for completion in completions)
     mask = length_mask(responses)
-    old = learner.score(prompts, responses, cut, policy=not reuse)
+    old = learner.score(prompts, responses, truncated_sampling, policy=not reuse_sampler_logp)
     sampler_logp = padded([completion.logp for completion in completions], np.float32)
-    if reuse:
+    if reuse_sampler_logp:
         old = replace(old, logp=sampler_logp, entropy=padded([each.entropy for each in completions], np.float32))
     assert old.logp is not None
     assert old.entropy is not None
     if old.cut_logp is not None:
         sampler_logp += old.logp - old.cut_logp
     tally.add("policy/entropy", old.entropy, mask)
-    if not reuse:
+    if not reuse_sampler_logp:
         tally.add(SAMPLER_GAP, (old.logp - sampler_logp).abs(), mask)
     if old.ref_logp is not None:
         gap = (old.ref_logp - old.logp).double()
@@ -51,7 +58,7 @@ def prepare(
         "old_ref_kl": old.ref_kl,
         "ref_logp": old.ref_logp,
         "sampler_logp": sampler_logp,
-        **plain,
+        **batch_constants,
     }
     advantages = recipe.advantages(rollout.rewards, greedy_rewards=rollout.greedy_rewards, values=old.values, **inputs)
     returns = None
@@ -59,7 +66,7 @@ def prepare(
         returns = recipe.returns(rollout.rewards, values=old.values, **inputs).float()
         _measure_critic(old.values[mask], returns[mask], tally)
     inputs |= {"rewards": rollout.totals, "advantages": advantages.float(), "old_values": old.values}
-    return Batch(prompts, responses, returns=returns, **inputs)
+    return Batch(prompts, responses, returns=returns, reuses_sampler_logp=reuse_sampler_logp, **inputs)
 
 
 def _measure_critic(values: Tensor, returns: Tensor, tally: Tally) -> None:

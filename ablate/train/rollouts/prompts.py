@@ -43,7 +43,10 @@ def fit(dataset: Dataset, tokenizer: Tokenizer) -> Fitted:
         if tokenizer.data.overlong != "filter" or not over.any():
             return problems
         if over.all():
-            raise InputError(f"every prompt of a set in data.{split} has more than {tokenizer.prompt_limit} tokens.")
+            raise InputError(
+                f"every prompt of a set in data.{split} has more than {tokenizer.prompt_limit} tokens.",
+                keys=[f"data.{split}", "data.max_prompt_tokens"],
+            )
         return problems.take(~over)
 
     return Fitted(dataset.changed(fitted), counts, longest)

@@ -27,11 +27,14 @@ class Tokenizer:
         if self._chat is None:
             self._chat = bool(self._tokenizer.chat_template)
         if self._chat and not self._tokenizer.chat_template:
-            raise InputError("model.chat_template is true, but this model has no chat template.")
+            raise InputError(
+                "model.chat_template is true, but this model has no chat template.", keys=["model.chat_template"]
+            )
         for name in self._options:
             if not self._chat or name not in re.findall(r"\w+", str(self._tokenizer.chat_template)):
                 reason = "this model's chat template does not read it" if self._chat else "no chat template is in use"
-                raise InputError(f"model.template_options.{name} would have no effect: {reason}.")
+                key = f"model.template_options.{name}"
+                raise InputError(f"{key} would have no effect: {reason}.", keys=[key])
         model = AutoConfig.from_pretrained(folder, trust_remote_code=trusted).get_text_config()
         self._context: float = getattr(model, "max_position_embeddings", None) or math.inf
         self.response_limit = max(config.rollout.max_tokens, config.eval.max_tokens or 0)
@@ -39,7 +42,8 @@ class Tokenizer:
         if self.prompt_limit < 1:
             raise InputError(
                 f"{self.response_limit} new tokens leave no room for a prompt in this model's context of "
-                f"{self._context}. Lower rollout.max_tokens and eval.max_tokens."
+                f"{self._context}. Lower rollout.max_tokens and eval.max_tokens.",
+                keys=["rollout.max_tokens", "eval.max_tokens"],
             )
         self.signature = repr((folder, config.model, self.data.system, self.data.template, self.prompt_limit))
         # The only thing taken from the checkpoint's generation config: a chat model may name a second EOS there.
@@ -73,13 +77,15 @@ class Tokenizer:
         return ids
 
     def refusal(self, problem: Problem, count: int) -> InputError:
-        limit = f"data.max_prompt_tokens, {self.prompt_limit}"
+        key, limit = "data.max_prompt_tokens", f"data.max_prompt_tokens, {self.prompt_limit}"
         if self.prompt_limit != self.data.max_prompt_tokens:
+            key = "rollout.max_tokens"
             limit = f"the {self.prompt_limit} that rollout.max_tokens leaves of this model's context of {self._context}"
         return InputError(
             f"{count} of the prompts {'has' if count == 1 else 'have'} more tokens than {limit}. One has "
             f"{len(self.whole_prompt(problem))}: {problem.question!r:.80}. Set data.overlong to filter, left, right or "
-            "middle, or change the limit."
+            "middle, or change the limit.",
+            keys=[key, "data.overlong"],
         )
 
     def text(self, completion: Completion) -> str:

@@ -1,0 +1,64 @@
+"""Writes each step's metrics, diagnostics, evaluation and sample responses to the run folder."""
+
+import math
+from dataclasses import dataclass
+
+from ablate.config import RunConfig
+from ablate.recipe.tally import Tally
+from ablate.records.run_folder import RunFolder
+from ablate.train import diagnostics
+from ablate.train.distributed import World
+from ablate.train.evaluation import Evaluator
+from ablate.train.rollouts.responder import Stopwatch
+from ablate.train.rollouts.rollout import Rollout
+from ablate.train.rollouts.tokenizer import Tokenizer
+from ablate.train.types import Batch, DivergedError
+from ablate.train.weight_sync import WeightSync
+
+
+@dataclass(frozen=True)
+class Recorder:
+    config: RunConfig
+    folder: RunFolder
+    world: World
+    tokenizer: Tokenizer
+    evaluator: Evaluator
+    weight_sync: WeightSync
+
+    def measure(self, step: int, rollout: Rollout, batch: Batch | None, rank_tally: Tally) -> dict[str, float]:
+        """The step's metrics over all ranks. A starved step has no `batch`."""
+        tally = Tally.merged(self.world.gather(rank_tally))
+        metrics = rollout.metrics | tally.means()
+        if batch is None:
+            return metrics
+        diagnosis = diagnostics.diagnose(rollout.sampled, batch, tally, self.tokenizer)
+        self.folder.append("diagnostics", [{"step": step, **diagnosis}])
+        return metrics | diagnostics.as_metrics(diagnosis)
+
+    def record_start(self, metrics: dict[str, float]) -> None:
+        self._record_metrics(0, metrics, Stopwatch(), last=False)
+
+    def record_step(self, step: int, rollout: Rollout, metrics: dict[str, float], watch: Stopwatch) -> None:
+        self._record_metrics(step, metrics, watch, last=step == self.config.train.steps or rollout.starved is not None)
+        if step == 1 or step in self.config.evaluation_steps():
+            self._record_samples(step, rollout)
+
+    def _record_metrics(self, step: int, metrics: dict[str, float], watch: Stopwatch, *, last: bool) -> None:
+        for name, value in metrics.items():
+            if not math.isfinite(value):
+                raise DivergedError(f"{name} is {value}")
+        if last or step in self.config.evaluation_steps():
+            with watch.phase("eval"), self.weight_sync.current_weights():
+                metrics = metrics | self.evaluator.evaluate(step, last=last)
+        self.folder.record_step(step, metrics | watch.seconds)
+
+    def _record_samples(self, step: int, rollout: Rollout) -> None:
+        # The first response of each of the first groups, so that the choice does not depend on the score.
+        rows = range(0, len(rollout.responses), self.config.rollout.group_size)[: self.config.log.samples]
+        self.folder.append(
+            "samples",
+            (
+                {"step": step, **rollout.responses[row].to_record(), "reward": float(rollout.totals[row])}
+                for row in rows
+            ),
+        )

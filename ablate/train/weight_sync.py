@@ -1,0 +1,70 @@
+"""Keeps the sampler's weights in step with the learner's, and checks that they are."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ablate.config import RunConfig
+from ablate.recipe.recipe import critic_warmup, lagging, needs
+from ablate.recipe.tally import Tally
+from ablate.records.metrics import SAMPLER_GAP
+from ablate.train.checkpointing import Position
+from ablate.train.protocols import Learner, Sampler
+from ablate.train.rollouts.rollout import Rollout
+from ablate.train.types import StaleWeightsError
+
+ROUNDING_GAP = 1e-4
+
+
+@dataclass(frozen=True)
+class WeightSync:
+    """The sampler has the learner's current weights, unless a trick makes it lag. Then it has a held copy."""
+
+    config: RunConfig
+    learner: Learner
+    sampler: Sampler
+
+    def send(self) -> None:
+        """Give the sampler the weights that the next rollout should use."""
+        self.sampler.load(self.learner.weights(held=True))
+
+    def before_update(self, step: int, tally: Tally) -> None:
+        self.sampler.rest()
+        for metric, lags in lagging(self.config.recipe(), step).items():
+            tally.note(metric, lags)
+
+    def after_update(self, step: int) -> None:
+        if not self._lags_at(step + 1):
+            self.learner.hold()
+        self.send()
+
+    @contextmanager
+    def current_weights(self) -> Iterator[None]:
+        """Inside the block the sampler does not lag."""
+        if may_lag := self.config.copies().held:
+            self.sampler.load(self.learner.weights(held=False))
+        yield
+        if may_lag:
+            self.send()
+
+    def check(self, position: Position, metrics: Mapping[str, float]) -> None:
+        """Fail if this step sampled from other weights than intended. Note whether the next may reuse its logp."""
+        gap = metrics.get(SAMPLER_GAP, 0)
+        if gap > self.sampler.largest_gap and not self._lags_at(position.step):
+            raise StaleWeightsError(f"the sampler's log-probabilities are {gap:.2g} from the learner's on average.")
+        position.sampler_agrees = metrics.get(SAMPLER_GAP, math.inf) < ROUNDING_GAP
+
+    def can_reuse_logp(self, rollout: Rollout, position: Position) -> bool:
+        """Whether the sampler's log-probabilities and entropy can replace a forward pass of the learner."""
+        recipe = self.config.recipe()
+        return (
+            position.sampler_agrees
+            and self.config.train.precision == "fp32"
+            and all(response.completion.entropy for response in rollout.responses)
+            and not needs(recipe) & {"held_weights", "old_ref_kl"}
+            and position.step > critic_warmup(recipe) + 1  # Until then, the KL from the reference must be exactly 0.
+        )
+
+    def _lags_at(self, step: int) -> bool:
+        return any(lagging(self.config.recipe(), step).values())

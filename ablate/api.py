@@ -15,7 +15,7 @@ from ablate.errors import InputError, Origin
 from ablate.launch.execute import Executor, check_writable, open_launcher
 from ablate.records.manifest import REPORT_HTML, Manifest
 from ablate.spec.spec import Spec, load_spec
-from ablate.sweep.stages import Course
+from ablate.sweep.stages import Stages
 from ablate.tracking.mirror import mirrored
 
 if TYPE_CHECKING:
@@ -61,9 +61,9 @@ def run_specs(
     check_writable(out, Origin("--out"))  # Planning reads what is stored there.
     prepare_to_report = partial(importlib.import_module, "ablate.reports.page")
     with closing(open_launcher(ray, jobs, prepare_to_report)) as launcher:
-        courses = [Course(spec, out, launcher.has_gpus()) for spec in specs]
-        executor = Executor([course.plan() for course in courses], launcher, out, rerun=rerun, max_hours=max_hours)
-        return [carry_out(course.name, partial(course.follow, executor), out) for course in courses]
+        sweeps = [Stages(spec, out, launcher.has_gpus()) for spec in specs]
+        executor = Executor([sweep.plan() for sweep in sweeps], launcher, out, rerun=rerun, max_hours=max_hours)
+        return [carry_out(sweep.name, partial(sweep.follow, executor), out) for sweep in sweeps]
 
 
 def carry_out(name: str, make_runs: Callable[[], Manifest], out: Path) -> Findings:

@@ -6,12 +6,12 @@ import numpy as np
 
 from ablate.analysis.runs import Run, by_arm, mean_of, over_steps, pairs
 from ablate.analysis.verdicts import Comparison
-from ablate.records.manifest import Manifest, Trap, flatten, show
+from ablate.records.environment import environment
+from ablate.records.manifest import Manifest, Trap, show
 from ablate.records.metrics import OVERLONG
 
 Found = Iterator[tuple[str, str]]
 # The other facts of a run's provenance, such as the number of cores, do not change its numbers.
-HARDWARE = ("cpu", "gpu", "system")
 UNLIKE_UPDATES = 1.5
 MANY_FAULTS = 0.01
 LEAST_HEADROOM = 0.05
@@ -177,8 +177,7 @@ def _mixed(runs: list[Run]) -> Found:
     seen: dict[str, set[str]] = {}
     latest = [run.provenance for run in runs if run.provenance and run.ended]
     for provenance in (*latest, *(earlier for each in latest for earlier in each.get("earlier", []))):
-        facts = flatten(provenance["versions"]) | {key: provenance["hardware"][key] for key in HARDWARE}
-        for key, value in facts.items():
+        for key, value in environment(provenance).items():
             seen.setdefault(key, set()).add(show(value))
     if unlike := [f"{key} ({', '.join(sorted(values))})" for key, values in seen.items() if len(values) > 1]:
         yield "mixed_environment", f"The compared runs differ in {'; '.join(unlike)}. Replace them with --rerun."

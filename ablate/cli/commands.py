@@ -97,13 +97,13 @@ def plan(
     from ablate.planning.estimates import estimate
     from ablate.planning.seed_counts import reach
     from ablate.spec.spec import load_spec
-    from ablate.sweep.stages import Course
+    from ablate.sweep.stages import Stages
 
     spec, overrides = _one_sweep("plan", arguments)
     loaded = load_spec(spec, overrides, profile, _seeds(seeds))
-    planned = Course(loaded, out, True if gpu_gib else None).plan()
+    planned = Stages(loaded, out, True if gpu_gib else None).plan()
     costs = estimate(planned, out, gpu_gib=gpu_gib, probe=time_steps if probe else None)
-    print_plan(planned.manifest, costs, reach(planned.manifest, out, loaded.spread), out, as_json=as_json)
+    print_plan(planned, costs, reach(planned.manifest, out, loaded.spread), out, as_json=as_json)
 
 
 @app.command()
@@ -213,9 +213,9 @@ def reproduce(run_id: RunId, out: Out = DEFAULT_OUT, as_json: Json = False) -> N
     from ablate.records.run_folder import find_run
     from ablate.sweep import reproduce
 
-    found = reproduce.reproduce(find_run(out, run_id))
-    print_reproduction(found, as_json=as_json)
-    if found["status"] == "failed" or (found["bit_exact"] and found["first_difference"]):
+    comparison = reproduce.reproduce(find_run(out, run_id))
+    print_reproduction(comparison, as_json=as_json)
+    if reproduce.has_failed(comparison):
         raise typer.Exit(RUN_FAILED)
 
 

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ablate.cli.output import say, say_json, say_table
+from ablate.planning.cache_misses import cache_misses
 from ablate.planning.estimates import Costs
+from ablate.planning.plan import Plan
 from ablate.planning.seed_counts import Reach
 from ablate.records.manifest import (
     TRIALS,
@@ -39,7 +41,8 @@ def stored_trials(sweep: str | None, out: Path) -> list[Manifest]:
     return [each.model_copy(update={"name": f"{each.name}, trials"}) for each in found]
 
 
-def print_plan(manifest: Manifest, estimate: Costs, reach: Reach | None, out: Path, *, as_json: bool) -> None:
+def print_plan(plan: Plan, estimate: Costs, reach: Reach | None, out: Path, *, as_json: bool) -> None:
+    manifest, misses = plan.manifest, cache_misses(plan, out)
     runs = _runs(manifest, out)
     cached = {run["id"] for run in runs if run["status"] in RESULTS}
     if as_json:
@@ -51,6 +54,7 @@ def print_plan(manifest: Manifest, estimate: Costs, reach: Reach | None, out: Pa
                     each.model_dump(include={"arm", "cell", "config", "differences"}) for each in manifest.variants
                 ],
                 "runs": [run | {"cached": run["id"] in cached} for run in runs],
+                "no_longer_cached": list(map(asdict, misses)),
                 "estimate": asdict(estimate),
                 "power": reach and asdict(reach),
             }
@@ -73,6 +77,8 @@ def print_plan(manifest: Manifest, estimate: Costs, reach: Reach | None, out: Pa
     say_table(("cell", "arm", "cached", f"difference from {manifest.against()}"), rows)
     total = len({run["id"] for run in runs})
     say(f"\n{total} runs: {len(cached)} cached, {total - len(cached)} to run.")
+    for miss in misses:
+        say(str(miss))
     if len(cached) < total:
         _print_estimate(estimate)
     if manifest.tests():

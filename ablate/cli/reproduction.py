@@ -3,24 +3,30 @@
 from typing import Any
 
 from ablate.cli.output import say, say_json
+from ablate.records.manifest import show
 
 
-def print_reproduction(found: dict[str, Any], *, as_json: bool) -> None:
+def print_reproduction(comparison: dict[str, Any], *, as_json: bool) -> None:
     if as_json:
-        say_json(found)
+        say_json(comparison)
         return
-    if found["changed"]:
-        say(f"Changed since the run was made: {', '.join(found['changed'])}.")
-    if found["status"] == "failed":
-        say(f"The run failed: {found['reason']}")
-    elif (difference := found["first_difference"]) is None:
-        say(f"Run {found['id']} gave the same numbers at every step.")
-    elif found["bit_exact"] or None in (found["accuracy"], found["accuracy_again"]):
-        say("The first difference is at step {step}: {metric} was {stored}, and is now {again}.".format(**difference))
+    if comparison["changed_ingredients"]:
+        say(f"Changed since the run was made: {'; '.join(comparison['changed_ingredients'])}.")
+    if environment := comparison["changed_environment"]:
+        changes = (f"{key} ({show(x['stored'])} -> {show(x['again'])})" for key, x in environment.items())
+        say(f"The environment differs, which can change how numbers are rounded: {'; '.join(changes)}.")
+    if comparison["status"] == "failed":
+        say(f"The run failed: {comparison['reason']}")
+    elif (difference := comparison["first_difference"]) is None:
+        say(f"Run {comparison['id']} gave the same numbers at every step.")
     else:
-        spread = found["std_over_seeds"]
-        say(
-            f"With a GPU or vLLM, runs are not bit-exact. The last accuracy was {found['accuracy']:.3f}, and is now "
-            f"{found['accuracy_again']:.3f}. "
-            + ("There is no other seed to judge that by." if spread is None else f"Its std over seeds is {spread:.3f}.")
-        )
+        if not comparison["bit_exact"]:
+            say("With a GPU or vLLM, runs are not bit-exact.")
+        say("The first difference is at step {step}: {metric} was {stored}, and is now {again}.".format(**difference))
+        _print_accuracies(comparison["accuracy"], comparison["accuracy_again"], comparison["std_over_seeds"])
+
+
+def _print_accuracies(stored: float | None, again: float | None, std: float | None) -> None:
+    if stored is not None and again is not None:
+        scale = "There is no other seed to compare that with." if std is None else f"Its std over seeds is {std:.3f}."
+        say(f"The last accuracy was {stored:.3f}, and is now {again:.3f}. {scale}")

@@ -12,6 +12,7 @@ from ablate.errors import InputError, Origin
 from ablate.launch.launcher import Launcher
 from ablate.launch.local import LocalLauncher
 from ablate.launch.progress import Progress
+from ablate.planning.cache_misses import cache_misses
 from ablate.planning.job import Job
 from ablate.planning.plan import Plan
 from ablate.records.manifest import Manifest
@@ -52,6 +53,8 @@ class Executor:
 
     def complete(self, plan: Plan) -> Manifest:
         """Store the plan, and make its runs."""
+        for miss in cache_misses(plan, self._out):
+            tell(str(miss))
         plan.manifest.save(self._out)
         self.execute(plan)
         return plan.manifest

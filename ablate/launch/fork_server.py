@@ -70,7 +70,7 @@ def _check(job: Job) -> dict[str, Any]:
     try:
         dataset = load_dataset(job.config)
         # Hashes the code while it is still the code that was imported, and that the workers will run.
-        ingredients.ingredients(job.config, job.model.fingerprint, dataset)
+        ingredients.of_run(job.config, job.model.fingerprint, dataset, job.code_aliases)
         memory, notes = preflight(job.config, Path(job.model.folder), dataset)
         return {"memory": memory, "notes": notes}
     except InputError as error:

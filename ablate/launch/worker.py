@@ -21,6 +21,7 @@ from ablate.launch.provenance import provenance
 from ablate.planning.job import Job
 from ablate.records import files
 from ablate.records.checkpoints import step_of
+from ablate.records.environment import environment_changes
 from ablate.records.run_folder import RESULTS, FollowerFolder, Outcome, RunFolder
 from ablate.run_ids import ingredients
 from ablate.spec import model_source
@@ -82,7 +83,7 @@ def work_as(job: Job, place: Rendezvous) -> None:
 def _run(job: Job, folder: RunFolder, world: World) -> Outcome:
     config, model = job.config, model_source.fetch(job.model, weights=job.needs_weights)
     dataset = load_dataset(config.model_copy(update={"data": _reachable(config.data, job.copies or {})}))
-    decided_by = ingredients.ingredients(config, model.fingerprint, dataset)
+    decided_by = ingredients.of_run(config, model.fingerprint, dataset, job.code_aliases)
     if job.rescoring:
         decided_by["rescoring"] = job.rescoring.model_dump()
     if ingredients.run_id(decided_by, job.seed) != job.run_id:
@@ -116,7 +117,7 @@ def _begin(job: Job, folder: RunFolder, decided_by: dict[str, Any]) -> Path | No
         start = max(_usable_checkpoints(job, decided_by), key=step_of, default=None)
     facts = provenance(torch.cuda.get_device_name() if config.train.device == "cuda" else None, config.rollout.engine)
     last = None if job.rerun else folder.read("provenance")
-    if last and config.is_bit_exact() and all(last[part] == facts[part] for part in ("versions", "hardware")):
+    if last and config.is_bit_exact() and not environment_changes(last, facts):
         # The steps that are made again will have the same numbers, so MLflow's copy of them stays true.
         facts |= {"attempt": last["attempt"], "started": last["started"]}
     print(f"Starting from {start or 'step 0'}.", flush=True)
@@ -125,9 +126,8 @@ def _begin(job: Job, folder: RunFolder, decided_by: dict[str, Any]) -> Path | No
         facts |= {"resumed_at": step_of(start), "earlier": [*earlier.pop("earlier", []), earlier]}
     folder.clear()
     folder.write("provenance", facts)
-    folder.write(
-        "config", {"id": job.run_id, "seed": job.seed, "config": config.model_dump(mode="json"), "hashed": decided_by}
-    )
+    record = job.model_dump(mode="json", include={"seed", "config", "code_aliases"})
+    folder.write("config", {"id": job.run_id, **record, "hashed": decided_by})
     return start
 
 

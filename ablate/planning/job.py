@@ -3,9 +3,12 @@
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+from pydantic import Field
+
 from ablate.config import RunConfig
 from ablate.records import files
 from ablate.records.checkpoints import Checkpoints
+from ablate.records.code_aliases import CodeAlias
 from ablate.records.run_folder import RunFolder
 from ablate.spec.model_source import ModelSource
 from ablate.values import Value
@@ -26,6 +29,7 @@ class Job(Value):
     seed: int
     config: RunConfig
     model: ModelSource
+    code_aliases: list[CodeAlias] = Field(default=[])
     out: str = ""
     rerun: bool = False
     rescoring: Rescoring | None = None

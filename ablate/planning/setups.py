@@ -1,13 +1,17 @@
 """What one arm in one cell comes to, once its layers are stacked and its model and data are found."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ablate.config import RunConfig
+from ablate.config.rewards import FunctionReward
 from ablate.errors import InputError, Origin
 from ablate.planning.job import Job
+from ablate.records.code_aliases import CodeAlias
 from ablate.records.manifest import Cell, Difference, flatten
 from ablate.run_ids import ingredients
+from ablate.run_ids.code import stored_aliases
 from ablate.spec import model_source
 from ablate.spec.merge import Draft, finish, stack
 from ablate.spec.model_source import ModelSource
@@ -24,11 +28,12 @@ class Setup:
     config: RunConfig
     model: ModelSource
     dataset: Dataset
+    code_aliases: list[CodeAlias]
     ingredients: dict[str, Any]
 
     def job(self, seed: int) -> Job:
         run_id = ingredients.run_id(self.ingredients, seed)
-        return Job(run_id=run_id, seed=seed, config=self.config, model=self.model)
+        return Job(run_id=run_id, seed=seed, config=self.config, model=self.model, code_aliases=self.code_aliases)
 
 
 class SetupBuilder:
@@ -51,8 +56,15 @@ class SetupBuilder:
         baseline = self.draft(layer, *spec.arms[spec.baseline].layers, spec.overrides)
         config = finish(draft, baseline, self._has_gpus, spec.base.known)
         model, dataset = self._model(config, draft), self._dataset(config, draft)
-        decided_by = ingredients.ingredients(config, model.fingerprint, dataset)
-        return Setup(arm, cell, draft, config, model, dataset, decided_by)
+        rewards = (*config.rewards, *config.eval.rewards)
+        aliases = self.code_aliases if config.plugins or any(isinstance(x, FunctionReward) for x in rewards) else []
+        decided_by = ingredients.of_run(config, model.fingerprint, dataset, aliases)
+        return Setup(arm, cell, draft, config, model, dataset, aliases, decided_by)
+
+    @cached_property
+    def code_aliases(self) -> list[CodeAlias]:
+        """Finding them reads every stored run, so it waits until users' code is met."""
+        return stored_aliases(self._spec.out) if self._spec.out else []
 
     def _model(self, config: RunConfig, draft: Draft) -> ModelSource:
         key = (config.model.path, config.model.revision)

@@ -54,6 +54,8 @@ class Spec:
     command: str
     searches: list[Search] = field(default_factory=list)
     """Those that are over."""
+    out: Path | None = None
+    """The folder of stored runs, once it is known."""
 
     @property
     def arms(self) -> dict[str, Arm]:

@@ -13,8 +13,11 @@ from ablate.errors import InputError
 from ablate.launch.local import LocalLauncher
 from ablate.planning.job import Job, Rescoring
 from ablate.records import files
+from ablate.records.environment import HARDWARE, environment_changes
 from ablate.records.run_folder import RESULTS, STORE, RunFolder
 from ablate.run_ids import ingredients
+from ablate.run_ids.changes import changed_ingredients
+from ablate.run_ids.code import aliases_in
 from ablate.spec import model_source
 from ablate.tasks.dataset import load_dataset
 
@@ -26,7 +29,14 @@ def stored_job(folder: RunFolder) -> Job:
     commit = hashed["model"] if len(hashed["model"]) == 40 else None  # A folder's hash is longer.
     model = model_source.locate(config.model.path, commit)
     rescoring = Rescoring.model_validate(hashed["rescoring"]) if "rescoring" in hashed else None
-    return Job(run_id=record["id"], seed=record["seed"], config=config, model=model, rescoring=rescoring)
+    return Job(
+        run_id=record["id"],
+        seed=record["seed"],
+        config=config,
+        model=model,
+        rescoring=rescoring,
+        code_aliases=list(aliases_in(record)),
+    )
 
 
 def export(folder: RunFolder, target: Path) -> None:
@@ -47,7 +57,7 @@ def reproduce(folder: RunFolder) -> dict[str, Any]:
     config = job.config.model_copy(
         update={"train": job.config.train.model_copy(update={"checkpoint_every": None, "checkpoint_dir": None})}
     )
-    now = ingredients.ingredients(config, job.model.fingerprint, load_dataset(config))
+    now = ingredients.of_run(config, job.model.fingerprint, load_dataset(config), job.code_aliases)
     with tempfile.TemporaryDirectory(dir=folder.path.parents[1], prefix=".again-") as scratch:
         job = job.model_copy(update={"run_id": ingredients.run_id(now, job.seed), "config": config, "out": scratch})
         with closing(LocalLauncher()) as launcher:
@@ -56,17 +66,28 @@ def reproduce(folder: RunFolder) -> dict[str, Any]:
         again = job.folder()
         before, after = (each.read("provenance") or {} for each in (folder, again))
         changed = [part for part in now if now[part] != record["hashed"].get(part)]
+        environment = environment_changes(before, after) if after else {}
         return {
             "id": record["id"],
             "status": again.outcome().status,
             "reason": again.outcome().reason,
             "bit_exact": config.is_bit_exact(),
-            "changed": changed + [part for part in ("versions", "hardware") if before[part] != after.get(part)],
+            "changed": changed + sorted({"hardware" if key in HARDWARE else "versions" for key in environment}),
+            "changed_ingredients": changed_ingredients(record, config, now),
+            "changed_environment": {key: {"stored": old, "again": new} for key, (old, new) in environment.items()},
             "first_difference": _first_difference(folder, again),
             "accuracy": _last_accuracy(folder),
             "accuracy_again": _last_accuracy(again),
             "std_over_seeds": _spread(folder, record["hashed"]),
         }
+
+
+def has_failed(comparison: dict[str, Any]) -> bool:
+    """Whether `reproduce` found a difference that rounding cannot explain."""
+    rounding_may_differ = not comparison["bit_exact"] or (
+        comparison["changed_environment"] and not comparison["changed_ingredients"]
+    )
+    return comparison["status"] == "failed" or bool(comparison["first_difference"] and not rounding_may_differ)
 
 
 def _record(folder: RunFolder) -> dict[str, Any]:

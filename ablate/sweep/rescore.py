@@ -12,6 +12,7 @@ from ablate.planning.setups import described
 from ablate.records.manifest import Manifest, Variant
 from ablate.records.run_folder import RESULTS, RunFolder
 from ablate.run_ids import ingredients
+from ablate.run_ids.code import stored_aliases
 from ablate.spec.merge import merge_source, sources
 from ablate.spec.settings import Layer
 from ablate.spec.spec import parse_overrides
@@ -25,6 +26,9 @@ def plan_rescoring(manifest: Manifest, out: Path, overrides: Sequence[str], *, r
     trained = {folder.path.name: stored_job(folder) for folder in ended if folder.outcome().status in RESULTS}
     if not trained or any(job.rescoring for job in trained.values()):
         raise InputError(f"{manifest.name} has no trained run to score. Use `ablate run` first.")
+    if "eval.rewards" in layer.settings:  # Only an earlier `ablate eval` can have stored these rewards' code.
+        aliases = stored_aliases(out)
+        trained = {run_id: job.model_copy(update={"code_aliases": aliases}) for run_id, job in trained.items()}
     jobs: dict[str, Job] = {}
     variants, notes = [], []
     for variant in manifest.variants:
@@ -103,7 +107,9 @@ def _job(job: Job, layer: Layer, seen: set[int], out: Path, *, regrade: bool) ->
     source = RunFolder(out, job.run_id)
     attempt = (source.read("provenance") or {})["attempt"]
     rescoring = Rescoring(source=job.run_id, attempt=attempt, regrade=regrade, trained_on=overlap)
-    decided_by = ingredients.ingredients(config, job.model.fingerprint, dataset) | {"rescoring": rescoring.model_dump()}
+    decided_by = ingredients.of_run(config, job.model.fingerprint, dataset, job.code_aliases) | {
+        "rescoring": rescoring.model_dump()
+    }
     run_id = ingredients.run_id(decided_by, job.seed)
     return job.model_copy(update={"run_id": run_id, "config": config, "rescoring": rescoring})
 

@@ -1,5 +1,6 @@
 """`search` and `tune`: choose settings by ordinary runs that are scored on the validation problems."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +17,8 @@ from ablate.planning.plan import Plan, assemble
 from ablate.planning.setups import Setup, SetupBuilder
 from ablate.records import files
 from ablate.records.manifest import TRIALS, Cell, Search, Trial, label_in
-from ablate.run_ids import ingredients
+from ablate.run_ids import code, ingredients
+from ablate.run_ids.folding import is_literal
 from ablate.spec.settings import Layer
 from ablate.spec.spec import TRIAL_SEEDS, WINNER, Spec
 from ablate.spec.yaml_nodes import Node
@@ -181,14 +183,29 @@ class Searcher:
                         )
 
     def _code(self) -> list[list[str]]:
-        """Of the tricks that the space can turn on."""
-        known = self._spec.base.known
-        names = {key.split(".")[1] for key in self._space.dimensions if key.startswith("tricks.")}
-        for key in ("recipe", "tricks"):
-            choices = self._space.dimensions.get(key, [])
-            for choice in choices if isinstance(choices, list) else []:
-                names |= {trick.name for trick in known.named_recipe(choice)} if choice in known.recipes else {choice}
-        return [ingredients.trick_code(known.tricks[name], known.homes.get(name)) for name in sorted(names - {None})]
+        """The code of the tricks that the space can turn on."""
+        known, dimensions = self._spec.base.known, self._space.dimensions
+        # By trick, the parameters that some trial may set.
+        varied: dict[str, set[str]] = defaultdict(set)
+        for key in (key for key in dimensions if key.startswith("tricks.")):
+            _, name, *parameter = key.split(".")
+            varied[name].update(parameter)
+        for choices in (dimensions.get("recipe"), dimensions.get("tricks")):
+            for choice in filter(None, choices if isinstance(choices, list) else []):
+                for trick in known.named_recipe(choice) if choice in known.recipes else []:
+                    varied[trick.name] |= trick.model_fields_set
+                if choice not in known.recipes:
+                    varied.setdefault(choice, set())
+        digests = []
+        for name, parameters in sorted(varied.items()):
+            kind, home = known.tricks[name], known.homes.get(name)
+            defaults = {
+                key: x.default
+                for key, x in kind.model_fields.items()
+                if key not in parameters and is_literal(x.default)
+            }
+            digests.append(code.of_trick(kind, home, defaults, self._builder.code_aliases if home else [])[1])
+        return digests
 
     def _study(self, subject: Subject) -> Study:
         return Study(self._journal, subject.name, self._space, self._criterion.goal)

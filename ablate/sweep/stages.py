@@ -1,5 +1,6 @@
 """The stages of a sweep: any search, then any pilot, then the runs that answer its question."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from ablate.launch.execute import Executor
@@ -9,11 +10,11 @@ from ablate.records.manifest import Manifest
 from ablate.spec.spec import Spec
 
 
-class Course:
+class Stages:
     """Creating it checks the sweep, and writes nothing."""
 
     def __init__(self, spec: Spec, out: Path, has_gpus: bool | None = None) -> None:
-        self.name = spec.name
+        self.name, spec = spec.name, replace(spec, out=out)
         self._spec, self._out, self._has_gpus = spec, out, has_gpus
         self._first = make_plan(spec, has_gpus)
         self._searcher = None

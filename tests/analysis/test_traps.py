@@ -1,9 +1,13 @@
 """Each trap, set off and not."""
 
+import json
+
 import numpy as np
 import pytest
 
 from ablate.analysis.findings import analyse
+from ablate.records.manifest import load_manifest
+from ablate.records.run_folder import RunFolder
 from support import TWO_ARMS, made_up, plan_of, store_run, sums, write_rows
 
 SWEEP = "seeds: 4\nmargin: 0.05\n"
@@ -85,6 +89,30 @@ def test_unlike_updates_are_no_trap_where_the_learning_rate_is_the_question(tmp_
 def test_a_trick_that_is_known_to_change_nothing_is_not_inert_as_well(tmp_path):
     text = SWEEP + "design: {scan: {tricks.clip_higher.high: [0.2, 0.3]}}"
     assert found(tmp_path, "clip_higher.high=0.2", changes={"trick/clip_higher": 0}, text=text).traps == []
+
+
+def test_a_trick_that_the_plan_knew_to_be_inert_is_named_once_even_in_a_plan_of_release_0_1_0(tmp_path):
+    text = SWEEP + "arms: {plain: {}, higher: {tricks: [clip_higher]}}\nbase: {train.minibatches: 1}"
+    findings = found(tmp_path, "higher", changes={"trick/clip_higher": 0}, text=text)
+    findings.manifest.save(tmp_path)
+    file = tmp_path / "sweep" / "plan.json"
+    stored = json.loads(file.read_text())
+    assert [variant.pop("inert") for variant in stored["variants"]] == [[], ["clip_higher"]]
+    file.write_text(json.dumps(stored))
+    assert (
+        kinds(findings.traps)
+        == kinds(analyse(load_manifest(tmp_path, "sweep"), tmp_path).traps)
+        == [("inert", "higher")]
+    )
+
+
+@pytest.mark.parametrize(("rounding", "traps"), [(1, []), (2, [("mixed_environment", "centred")])])
+def test_runs_that_record_no_rounding_version_mix_only_with_the_first(tmp_path, rounding, traps):
+    findings = found(tmp_path)
+    folder = RunFolder(tmp_path, findings.runs[-1].id)
+    provenance = folder.read("provenance")
+    folder.write("provenance", provenance | {"versions": provenance["versions"] | {"rounding": rounding}})
+    assert kinds(analyse(findings.manifest, tmp_path).traps) == traps
 
 
 def test_unlike_library_versions(tmp_path):

@@ -8,7 +8,7 @@ from scipy import stats
 from ablate.api import report
 from ablate.launch.execute import Executor
 from ablate.spec.spec import load_spec
-from ablate.sweep.stages import Course
+from ablate.sweep.stages import Stages
 from support import TWO_ARMS, cli, store_run, write
 
 
@@ -30,7 +30,7 @@ class MadeUp:
 
 
 def follow(folder, text, score, **options):
-    course = Course(load_spec(str(write(folder / "sweep.yaml", text + TWO_ARMS)), **options), folder)
+    course = Stages(load_spec(str(write(folder / "sweep.yaml", text + TWO_ARMS)), **options), folder)
     launcher = MadeUp(folder, score)
     return report(course.follow(Executor([course.plan()], launcher, folder)), folder), launcher.batches
 

@@ -4,6 +4,7 @@ Each archive beside this file is a user's folder as that release left it. record
 """
 
 import json
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -16,10 +17,12 @@ import pytest
 from mlflow import MlflowClient
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from ablate.planning.cache_misses import cache_misses
 from ablate.planning.plan import make_plan
 from ablate.records.manifest import load_manifest
 from ablate.records.run_folder import RunFolder
 from ablate.spec.spec import load_spec
+from ablate.sweep.stages import Stages
 from support import cli, numbers, stored_runs
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
@@ -150,3 +153,42 @@ def test_a_program_and_a_plug_in_written_for_the_release_still_run(release):
     for owner, names in expected.pop("names").items():
         assert set(names) <= set(output["names"][owner])
     assert_holds(output, expected)
+
+
+def edit(path, *replacements):
+    text = path.read_text()
+    for old, new in replacements:
+        assert old in text
+        text = text.replace(old, new)
+    path.write_text(text)
+
+
+def planned(home, name):
+    return Stages(load_spec(str(home / f"{name}.yaml")), home / "runs").plan()
+
+
+REWORDING = [("no baseline", "no other trick"), ("coef: float = 0.1", "coef: float = 0.1\n    spare: int = 0")]
+
+
+def test_users_code_stays_cached_through_harmless_edits_and_a_rerun(release, tmp_path):
+    expected = unpack(release.archive, tmp_path)["reports"]
+    edit(tmp_path / "my_tricks.py", *REWORDING)
+    edit(tmp_path / "my_rewards.py", ("must be text", "must be a string"))
+    for name, report in (("own_code", expected[1]), ("search", expected[2])):
+        assert set(planned(tmp_path, name).jobs) == {run["id"] for run in report["runs"]}
+    # After the rerun, no record that the release wrote is left.
+    for run_id in stored_runs(tmp_path / "runs").keys() - {run["id"] for run in expected[1]["runs"]}:
+        shutil.rmtree(tmp_path / "runs" / "store" / run_id)
+    assert cli("run", "own_code.yaml", "--rerun", cwd=tmp_path, env={"ABLATE_MLFLOW": "off"}).returncode == 0
+    assert set(planned(tmp_path, "own_code").jobs) == set(stored_runs(tmp_path / "runs"))
+
+
+def test_plan_names_the_code_whose_arithmetic_changed_since_the_release(release, tmp_path):
+    unpack(release.archive, tmp_path)
+    edit(tmp_path / "my_tricks.py", *REWORDING, ("SCALE = 2.0", "SCALE = 3.0"))
+    edit(tmp_path / "my_rewards.py", ("/ 100", "/ 10"))
+    assert [(miss.arm, miss.changed) for miss in cache_misses(planned(tmp_path, "own_code"), tmp_path / "runs")] == [
+        ("trick", ["the code of the trick length_penalty"]),
+        ("reward", ["the code of the reward compute_score"]),
+    ]
+    assert "First come 2 trials" in planned(tmp_path, "search").manifest.notes[-1]

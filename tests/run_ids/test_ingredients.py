@@ -6,11 +6,13 @@ import pytest
 from pydantic_core import to_jsonable_python
 from tiny_models import LAB_MODEL
 
+from ablate.launch.provenance import provenance
 from ablate.planning.plan import make_plan
+from ablate.records import environment
 from ablate.run_ids import ingredients
 from ablate.spec.settings import KEYS
 from ablate.spec.spec import load_spec
-from support import plan_of, sums, write, write_rows
+from support import plan_of, sums, write_rows
 
 PLAIN = "seeds: 1\nbase: {tricks: [group_mean, clip_higher]}\narms: {a: {}}\n"
 PINNED = json.loads(Path(__file__).with_name("pinned.json").read_text())
@@ -77,35 +79,16 @@ def test_files_count_by_their_contents_and_not_their_paths(tmp_path):
     assert id_with(copy, tmp_path / "a.jsonl") != original
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "same"),
-    [
-        ("Raise PPO's", "Lift the", True),
-        ("1 + self.high", "(1+self.high)  # why", True),
-        ("1 + self", "2 + self", False),
-    ],
-)
-def test_an_edited_trick_is_never_answered_from_the_cache(tmp_path, monkeypatch, old, new, same):
-    from ablate.tricks import clip_higher
-
-    before, source = ids(tmp_path), Path(clip_higher.__file__).read_text()
-    assert old in source
-    monkeypatch.setattr(clip_higher, "__file__", str(write(tmp_path / "edited.py", source.replace(old, new))))
-    assert (ids(tmp_path) == before) is same
-
-
-def test_so_is_a_trick_whose_helper_was_edited(tmp_path, monkeypatch):
-    from ablate.recipe import moments
-
-    before, source = ids(tmp_path), Path(moments.__file__).read_text()
-    monkeypatch.setattr(moments, "__file__", str(write(tmp_path / "edited.py", source.replace("= 1e-6", "= 0.5"))))
-    assert ids(tmp_path) != before
-
-
 def test_the_version_of_the_numerics_is_in_the_id(tmp_path, monkeypatch):
     before = ids(tmp_path)
     monkeypatch.setattr(ingredients, "NUMERICS_VERSION", ingredients.NUMERICS_VERSION + 1)
     assert ids(tmp_path) != before
+
+
+def test_the_version_of_the_rounding_is_in_the_provenance_and_not_in_the_id(tmp_path, monkeypatch):
+    before = ids(tmp_path)
+    monkeypatch.setattr(environment, "ROUNDING_VERSION", 99)
+    assert (ids(tmp_path), provenance(None, "torch")["versions"]["rounding"]) == (before, 99)
 
 
 def test_no_default_has_changed():

@@ -51,6 +51,11 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n
         ("base:\n  without: kl_loss", "5: base.without", "cannot be removed"),
         ("base:\n  rollout.tensor_parallel: 2", "5: base.rollout.tensor_parallel", "needs rollout.engine=vllm"),
         ("base:\n  rollout: {engine: vllm, temperature: 3}", "5: base.rollout.temperature", "from 0.01 to 2"),
+        (
+            "  short: {rollout.max_tokens: 20, train.steps: 9}\nbase: {tricks: [overlong_penalty: {buffer: 30}]}",
+            "4: arms.short.rollout.max_tokens",
+            "buffer of 30",
+        ),
         ("baseline: plian", "4: baseline", "Did you mean 'plain'"),
         ("profile: smal", "4: profile", "Did you mean 'small'"),
         ("metric: eval/acuracy", "4: metric", "Did you mean 'eval/accuracy'"),

@@ -13,7 +13,7 @@ from ablate.api import report
 from ablate.errors import LauncherError
 from ablate.launch.execute import Executor
 from ablate.spec.spec import load_spec
-from ablate.sweep.stages import Course
+from ablate.sweep.stages import Stages
 from support import (
     PRUNED_SEARCH,
     TWO_ARMS,
@@ -72,7 +72,7 @@ class MadeUp:
 
 def follow(folder, text, *overrides, rerun=False, **options):
     course, launcher = (
-        Course(load_spec(str(write(folder / "s.yaml", text)), overrides), folder),
+        Stages(load_spec(str(write(folder / "s.yaml", text)), overrides), folder),
         MadeUp(folder, **options),
     )
     return course.follow(Executor([course.plan()], launcher, folder, rerun=rerun)), launcher

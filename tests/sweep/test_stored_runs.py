@@ -13,9 +13,11 @@ from ablate.errors import InputError
 from ablate.launch.probe import time_steps
 from ablate.planning import estimates
 from ablate.planning.plan import make_plan
+from ablate.records.environment import ROUNDING_VERSION
 from ablate.records.manifest import load_manifest
 from ablate.records.run_folder import RunFolder
 from ablate.spec.spec import load_spec
+from ablate.sweep.reproduce import has_failed
 from ablate.sweep.rescore import plan_rescoring
 from ablate.tasks.dataset import load_dataset
 from ablate.train.models import load_model
@@ -64,6 +66,22 @@ def test_reproduce_finds_the_same_numbers_or_else_the_first_difference(home, tmp
     assert found["std_over_seeds"] == stdev(numbers(each)[-1]["eval/accuracy"] for each in (folder, sibling))
     print_reproduction(found | {"bit_exact": False}, as_json=False)
     assert f"std over seeds is {found['std_over_seeds']:.3f}" in capsys.readouterr().out
+
+
+def test_reproduce_names_a_change_in_rounding_and_does_not_fail_on_it(home, tmp_path, capsys):
+    shutil.copytree(home / "runs", tmp_path / "runs")
+    folder = folders(tmp_path)[0]
+    provenance, metrics = folder.read("provenance"), folder.path / "metrics.jsonl"
+    assert provenance["versions"]["rounding"] == ROUNDING_VERSION
+    folder.write("provenance", provenance | {"versions": provenance["versions"] | {"rounding": 0}})
+    loss = numbers(folder)[2]["update/loss"]
+    metrics.write_text(metrics.read_text().replace(repr(loss), repr(loss + 1e-9)))
+    command = cli("reproduce", folder.path.name, "--json", cwd=tmp_path)
+    comparison = json.loads(command.stdout)
+    assert (command.returncode, comparison["changed"], comparison["first_difference"]["step"]) == (0, ["versions"], 2)
+    print_reproduction(comparison, as_json=False)
+    assert f"rounding (0 -> {ROUNDING_VERSION})" in capsys.readouterr().out
+    assert has_failed(comparison | {"changed_ingredients": ["the training data"]})
 
 
 def test_export_writes_what_from_pretrained_loads_and_overwrites_nothing(home, tmp_path):

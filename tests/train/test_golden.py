@@ -17,6 +17,7 @@ from tiny_models import EOS, LAB_MODEL, train_here
 
 from ablate.recipe.registry import Catalogue
 from ablate.run_ids import ingredients
+from ablate.run_ids.codebase import short_hash
 from ablate.seeds import derive_seed
 from ablate.spec.yaml_nodes import load_argument
 from ablate.train.models import load_model
@@ -49,9 +50,8 @@ METRICS = ("update/loss", "update/grad_norm", "update/norm", "policy/entropy", "
 
 def code_of(case):
     recipe = Catalogue().compose(load_argument("tricks", f"[{CASES.get(case, '')}]").plain())
-    return ingredients._hash(
-        [ingredients.NUMERICS_VERSION, [(str(each), ingredients.trick_code(type(each), None)) for each in recipe]]
-    )
+    tricks = [ingredients._of_trick(trick, None, []) for trick in recipe]
+    return short_hash([ingredients.NUMERICS_VERSION, [trick.name for trick in recipe], tricks])
 
 
 def measure(case, folder):

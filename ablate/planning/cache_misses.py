@@ -1,0 +1,48 @@
+"""Finds the runs that were cached when the sweep last ran, and are not now."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ablate.planning.plan import Plan
+from ablate.records.manifest import FILE, Cell, cell_label, label_in, stored_manifests
+from ablate.records.run_folder import RESULTS, RunFolder
+from ablate.run_ids.changes import changed_ingredients
+
+
+@dataclass(frozen=True)
+class CacheMiss:
+    arm: str
+    cell: Cell
+    runs: int
+    changed: list[str]
+
+    def __str__(self) -> str:
+        count = "1 run is" if self.runs == 1 else f"{self.runs} runs are"
+        return f"{label_in(self.arm, self.cell)}: {count} no longer cached. Changed: {'; '.join(self.changed)}."
+
+
+def cache_misses(plan: Plan, out: Path) -> list[CacheMiss]:
+    """Runs are matched with those of the stored plan by arm, cell and seed."""
+    previous_ids = {
+        (variant.arm, cell_label(variant.cell), seed): run_id
+        for manifest in stored_manifests(out, plan.manifest.name, FILE)
+        for variant, seed, run_id in manifest.runs()
+    }
+    misses = []
+    for variant in plan.manifest.variants:
+        lost = [
+            previous_id
+            for seed, run_id in zip(variant.seeds or plan.manifest.seeds, variant.run_ids, strict=True)
+            if (previous_id := previous_ids.get((variant.arm, cell_label(variant.cell), seed), run_id)) != run_id
+            and _is_cached(out, previous_id)
+            and not _is_cached(out, run_id)
+        ]
+        setup = plan.setups.get(variant.run_ids[0])
+        if lost and setup and (record := RunFolder(out, lost[0]).read("config")):
+            changed = changed_ingredients(record, setup.config, setup.ingredients)
+            misses.append(CacheMiss(variant.arm, variant.cell, len(lost), changed))
+    return misses
+
+
+def _is_cached(out: Path, run_id: str) -> bool:
+    return RunFolder(out, run_id).outcome().status in RESULTS

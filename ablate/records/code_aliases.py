@@ -1,0 +1,14 @@
+"""`code_aliases` in a run's config.json."""
+
+from ablate.values import Value
+
+
+class CodeAlias(Value):
+    """Release 0.1.0 put hashes of whole files into run ids. Code that still behaves the same keeps those hashes."""
+
+    trick: str | None
+    """None for a reward."""
+    parameters: list[str]
+    """Those that the trick had then."""
+    fingerprint: str
+    file_digests: list[str]

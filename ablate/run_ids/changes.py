@@ -1,0 +1,64 @@
+"""Says why a run no longer has the id that it was stored under."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ablate.config import RunConfig
+from ablate.records.manifest import flatten, show
+
+SPLITS = {"train": "training", "eval": "evaluation", "validation": "validation"}
+
+
+def changed_ingredients(record: Mapping[str, Any], config: RunConfig, ingredients: Mapping[str, Any]) -> list[str]:
+    """A phrase for each difference between a stored run's config.json and a planned run."""
+    hashed, configs = record["hashed"], (record["config"], config.model_dump(mode="json"))
+    changes = list(_settings(hashed["config"], ingredients["config"], *configs))
+    changes += ["the model's files"] * (hashed["model"] != ingredients["model"])
+    for key in _differing(hashed["data"], ingredients["data"]):
+        changes.append(f"the {SPLITS[key.removesuffix(' columns')]} data")
+    changes += _tricks(hashed["tricks"], ingredients["tricks"], *configs)
+    changes += _rewards("rewards", hashed["rewards"], ingredients["rewards"], [each.label for each in config.rewards])
+    labels = [reward.label for reward in config.eval.rewards]
+    changes += _rewards("eval.rewards", hashed["judges"], ingredients["judges"], labels)
+    if hashed["numerics"] != ingredients["numerics"]:
+        changes.append("ablate's training arithmetic, which this release corrects")
+    return list(dict.fromkeys(changes))
+
+
+def _settings(old: Mapping[str, Any], new: Mapping[str, Any], *configs: Mapping[str, Any]) -> Iterator[str]:
+    """The values come from the whole configs, because ids leave defaults out."""
+    for key in _differing(old, new):
+        section, _, name = key.partition(".")
+        yield _from_to(key, *(config.get(section, {}).get(name) for config in configs))
+
+
+def _tricks(old: Mapping[str, Any], new: Mapping[str, Any], *configs: Mapping[str, Any]) -> Iterator[str]:
+    for name in _differing(old, new):
+        if name not in old or name not in new:
+            yield f"the trick {name} ({'added' if name in new else 'removed'})"
+            continue
+        before, after = (flatten(next(x[name] for x in config["tricks"] if name in x)) for config in configs)
+        parameters = [key for key in _differing(before, after) if key in before and key in after]
+        yield from (_from_to(f"tricks.{name}.{key}", before[key], after[key]) for key in parameters)
+        (old_parameters, old_code), (new_parameters, new_code) = old[name], new[name]
+        # A parameter at its default is hashed with the code, so moving one to or from it changes both.
+        is_explained = parameters and not set(parameters) <= old_parameters.keys() & new_parameters.keys()
+        if not parameters or (old_code != new_code and not is_explained):
+            yield f"the code of the trick {name}"
+
+
+def _rewards(key: str, old: list[Any], new: list[Any], labels: list[str]) -> Iterator[str]:
+    if [each[:2] for each in old] != [each[:2] for each in new]:
+        yield f"the list or the settings of {key}"
+        return
+    for (kind, _, old_code), (_, _, new_code), label in zip(old, new, labels, strict=True):
+        if old_code != new_code:
+            yield f"the {'weights' if kind == 'model' else 'code'} of the reward {label}"
+
+
+def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [key for key in {**old, **new} if (key in old, old.get(key)) != (key in new, new.get(key))]
+
+
+def _from_to(key: str, old: object, new: object) -> str:
+    return f"{key} ({show(old):.40} -> {show(new):.40})"

@@ -1,4 +1,4 @@
-"""The errors that users see, and the helpers that word them."""
+"""The errors that users see, and helpers that build their messages."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,14 +22,14 @@ class InputError(ValueError):
     """A sweep, trick, file or argument is wrong. The message names the cause and how to fix it."""
 
     def __init__(self, message: str, origin: Origin | None = None, *, keys: Iterable[str] = ()) -> None:
-        """`keys` are the dotted config keys at fault, for a caller that knows where each was set."""
+        """`keys` are the dotted config keys that caused the error, so a caller can look up where each was set."""
         super().__init__(f"{origin}: {message}" if origin else message)
         self.message = message
         self.origin = origin
         self.keys = tuple(keys)
 
     def at(self, origin: Origin) -> "InputError":
-        """The same error, placed at the setting that led to it."""
+        """Return a copy of the error that points at the setting that caused it."""
         return InputError(str(self), origin, keys=self.keys)
 
 
@@ -38,7 +38,7 @@ class LauncherError(RuntimeError):
 
 
 def unknown(what: str, name: object, valid: Iterable[str]) -> str:
-    """Say that `name` does not exist, and offer the nearest name that does."""
+    """Build a message saying that `name` is unknown, and suggest the closest valid name."""
     choices = sorted(valid)
     if nearest := get_close_matches(str(name).lower(), choices, n=1, cutoff=0.6):
         return f"unknown {what} {name!r}. Did you mean {nearest[0]!r}?"

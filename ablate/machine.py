@@ -1,4 +1,4 @@
-"""What this machine has, found without importing torch."""
+"""Detect this machine's cores, memory and GPUs without importing torch."""
 
 import importlib.util
 import math
@@ -17,7 +17,8 @@ CGROUP = Path("/sys/fs/cgroup")
 
 def cores() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # A container's quota. Without one the file is missing or says `max`.
+    # Respect a container's CPU quota. With no quota, the file is missing or says `max`.
+    with suppress(OSError, ValueError):
         quota, period = map(int, (CGROUP / "cpu.max").read_text().split())
         count = min(count, math.ceil(quota / period))
     return count
@@ -33,18 +34,18 @@ def free_memory() -> int:
 @cache
 def gpus() -> tuple[str, ...]:
     """The CUDA devices that torch could use, as CUDA_VISIBLE_DEVICES names them."""
-    present = _ask_nvidia("uuid") if _torch_has_cuda() else []
+    present = _query_nvidia_smi("uuid") if _torch_has_cuda() else []
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None or not present:
         return tuple(present)
     return tuple(takewhile(lambda name: name and not name.startswith("-"), map(str.strip, visible.split(","))))
 
 
 def gpu_memory() -> int | None:
-    """Of the smallest GPU, in bytes."""
-    return min((int(mib) * 2**20 for mib in _ask_nvidia("memory.total") if mib.isdigit()), default=None)
+    """The memory of the smallest GPU, in bytes."""
+    return min((int(mib) * 2**20 for mib in _query_nvidia_smi("memory.total") if mib.isdigit()), default=None)
 
 
-def _ask_nvidia(field: str) -> list[str]:
+def _query_nvidia_smi(field: str) -> list[str]:
     try:
         query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
         return subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.split()

@@ -1,4 +1,4 @@
-"""Start helper processes that import what this process imports, and that never outlive it."""
+"""Start helper processes that share this process's import path and never outlive it."""
 
 import ctypes
 import gc
@@ -22,7 +22,10 @@ PR_SET_PDEATHSIG = 1
 def start_module(
     module: str, *arguments: str, stderr: IO[Any] | None = None, pass_fds: Sequence[int] = ()
 ) -> "subprocess.Popen[bytes]":
-    """Run `module.main` with unbuffered pipes on its input and output, out of reach of the terminal's Ctrl-C."""
+    """Run `module.main` in a new process, with unbuffered pipes for stdin and stdout.
+
+    The terminal's Ctrl-C does not reach the process.
+    """
     environment = {**QUIET_LIBRARIES, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     return subprocess.Popen(
         # -P: a file in the user's folder must not shadow a library.
@@ -38,14 +41,14 @@ def start_module(
 
 
 def claim_stdout() -> IO[str]:
-    """Keep standard output for replies to the parent, and send whatever libraries print to standard error."""
+    """Reserve stdout for replies to the parent process, and redirect whatever libraries print to stderr."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     return replies
 
 
 def stop(process: "subprocess.Popen[bytes]", patience: float = 0) -> int:
-    """Close the process's input, which asks it to end, and kill it if it has not after `patience` seconds."""
+    """Ask the process to exit by closing its stdin, and kill it if it is still running after `patience` seconds."""
     assert process.stdin
     assert process.stdout
     process.stdin.close()
@@ -64,7 +67,10 @@ def die_with_parent() -> None:
 
 
 def fork(work: Callable[[], object]) -> int:
-    """Do `work` in a child that dies with this process, and exits with 1 if it raises. Returns the child's id."""
+    """Run `work` in a child process and return the child's pid.
+
+    The child dies with this process, and exits with status 1 if `work` raises.
+    """
     parent = os.getpid()
     if pid := os.fork():
         return pid
@@ -83,12 +89,12 @@ def fork(work: Callable[[], object]) -> int:
 def ending(exit_code: int) -> str:
     if exit_code >= 0:
         return f"ended with status {exit_code}"
-    hint = ", perhaps for lack of memory" if exit_code == -signal.SIGKILL else ""
+    hint = ", possibly because it ran out of memory" if exit_code == -signal.SIGKILL else ""
     return f"was ended by signal {-exit_code} ({signal.strsignal(-exit_code)}){hint}"
 
 
 def _run_module(module: str, *arguments: str) -> None:
-    gc.disable()  # Importing torch or MLflow leaves little garbage, and looking for it takes a quarter of the time.
+    gc.disable()  # Importing torch or MLflow creates little garbage, but collection takes a quarter of the import time.
     main = importlib.import_module(module).main
     gc.freeze()
     gc.enable()

@@ -1,4 +1,4 @@
-"""What a trick of your own subclasses and reads. This module is public."""
+"""The public API for custom tricks: the slot classes to subclass, and the `Inputs` that their methods receive."""
 
 from ablate.recipe.inputs import Inputs
 from ablate.recipe.slots import (

@@ -1,4 +1,4 @@
-"""The base of every value that a user writes: frozen, strictly typed, with no unknown keys."""
+"""The base class for all user-written settings: frozen, strictly typed, and rejecting unknown keys."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ class Value(BaseModel):
 
 
 class FieldError(InputError):
-    """One field of a value is wrong."""
+    """One field of a `Value` is invalid."""
 
     def __init__(self, field: str, reason: str) -> None:
         super().__init__(f"{field}: {reason}")
@@ -24,25 +24,25 @@ class FieldError(InputError):
         self.reason = reason
 
 
-def build(kind: type[V], fields: Mapping[str, Any], *, noun: str = "key") -> V:
-    """Validate `fields` as `kind`, or raise an `InputError` about the first fault."""
+def build(value_type: type[V], fields: Mapping[str, Any], *, noun: str = "key") -> V:
+    """Validate `fields` as a `value_type`, or raise an `InputError` that describes the first problem."""
     for key in fields:
-        if key not in kind.model_fields:
-            raise InputError(unknown(noun, key, kind.model_fields))
+        if key not in value_type.model_fields:
+            raise InputError(unknown(noun, key, value_type.model_fields))
     try:
-        return kind.model_validate(dict(fields))
+        return value_type.model_validate(dict(fields))
     except ValidationError as error:
         location = error.errors()[0]["loc"]
         raise (FieldError(str(location[0]), explain(error)) if location else InputError(explain(error))) from None
 
 
 def explain(error: ValidationError) -> str:
-    """Pydantic's first complaint as a plain clause."""
-    fault = error.errors()[0]
-    if fault["type"] == "missing":
+    """Reword pydantic's first validation error as a clause that follows the field's name."""
+    details = error.errors()[0]
+    if details["type"] == "missing":
         return "must be given."
-    if fault["type"] == "value_error":
-        return str(fault["ctx"]["error"])
-    if fault["type"] == "literal_error" and isinstance(fault["input"], str):
-        return unknown("value", fault["input"], str(fault["ctx"]["expected"]).split("'")[1::2])
-    return f"{fault['msg'].removeprefix('Input ')}, but is {fault['input']!r:.80}."
+    if details["type"] == "value_error":
+        return str(details["ctx"]["error"])
+    if details["type"] == "literal_error" and isinstance(details["input"], str):
+        return unknown("value", details["input"], str(details["ctx"]["expected"]).split("'")[1::2])
+    return f"{details['msg'].removeprefix('Input ')}, but is {details['input']!r:.80}."

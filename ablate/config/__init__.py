@@ -1,7 +1,7 @@
-"""Everything that describes one run, apart from its seed.
+"""The configuration of one run: everything that describes it except its seed.
 
-A run's id leaves out every key that has its default. So a default never changes, and a new key's default must keep the
-behaviour from before it existed.
+The run id omits every key that has its default value. A default must therefore never change, and a new key's default
+must preserve the behaviour from before the key existed.
 """
 
 import json
@@ -46,9 +46,9 @@ class DataConfig(Value):
 
     @field_validator("template")
     @classmethod
-    def _holds_the_question(cls, template: str) -> str:
+    def _contains_question(cls, template: str) -> str:
         if "{question}" not in template:
-            raise ValueError("must hold {question}, where each problem's text goes.")
+            raise ValueError("must contain {question}, the placeholder for each problem's text.")
         return template
 
 
@@ -109,7 +109,7 @@ class LogConfig(Value):
 
 
 class Copies(NamedTuple):
-    """How many sets of the model's weights a run has, by their use."""
+    """How many copies of the model's weights a run keeps: trained, as the reference, and held for a lagging sampler."""
 
     trained: int
     reference: int
@@ -124,7 +124,7 @@ WORKLOAD_KEYS = {
     "steps": ("train.steps",),
     "reward_weights": ("rewards",),
 }
-"""The keys from which each field of `RunConfig.workload()` comes."""
+"""The config keys that determine each field of `RunConfig.workload()`."""
 
 
 class RunConfig(Value):
@@ -132,7 +132,7 @@ class RunConfig(Value):
     data: DataConfig
     tricks: list[dict[str, dict[str, Any]]] = Field(default=[])
     plugins: list[Plugin] = Field(default=[])
-    """Those that hold any of `tricks`."""
+    """The plug-ins that define any of `tricks`."""
     rewards: list[Reward] = Field(default=DEFAULT_REWARDS)
     lora: LoraConfig = LoraConfig()
     rollout: RolloutConfig = RolloutConfig()
@@ -141,24 +141,31 @@ class RunConfig(Value):
     log: LogConfig = LogConfig()
 
     def recipe(self) -> Recipe:
-        return _composed(self.model_dump_json(include={"tricks", "plugins"}))
+        return _compose_cached(self.model_dump_json(include={"tricks", "plugins"}))
 
     def copies(self) -> Copies:
         needed = needs(self.recipe())
         return Copies(1 + ("values" in needed), int(bool(needed & REFERENCE_INPUTS)), int("held_weights" in needed))
 
     def stored_floats(self, moments: int) -> int:
-        """For each parameter, over all the ranks. A trained one has `moments` more: its gradient, AdamW's, or both."""
+        """The number of floats stored per model parameter, summed over all ranks.
+
+        `moments` is the number of extra floats per trained parameter: its gradient, AdamW's moments, or both.
+        """
         trained, reference, held = self.copies()
         return 1 + (1 + moments) * (trained - 1) if self.lora.rank else (1 + moments) * trained + reference + held
 
     @property
     def samples_from_a_copy(self) -> bool:
-        """Ranks sample for different lengths of time, so each needs whole weights. So does a lag, and LoRA's merge."""
+        """Whether the sampler needs its own copy of the weights.
+
+        Sharded ranks sample for different lengths of time, so each needs full weights. A lagging sampler needs old
+        weights, and LoRA needs merged ones.
+        """
         return bool(self.train.sharded or self.copies().held or self.lora.rank)
 
     def is_bit_exact(self) -> bool:
-        """Whether running it again on the same machine gives the very same numbers."""
+        """Whether a rerun on the same machine gives bit-identical numbers."""
         return self.train.device == "cpu" and self.rollout.engine == "torch"
 
     def workload(self) -> Workload:
@@ -173,7 +180,7 @@ class RunConfig(Value):
 
 
 @lru_cache(maxsize=4096)
-def _composed(text: str) -> Recipe:
-    """A large plan asks for the same few recipes thousands of times."""
-    content = json.loads(text)
+def _compose_cached(recipe_json: str) -> Recipe:
+    """Cached because a large plan composes the same few recipes thousands of times."""
+    content = json.loads(recipe_json)
     return Catalogue(map(Plugin.model_validate, content["plugins"])).compose(content["tricks"])

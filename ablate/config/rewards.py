@@ -1,4 +1,4 @@
-"""What scores a response. docs/rewards.md describes each kind."""
+"""The settings of each kind of reward. docs/rewards.md describes them."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -10,15 +10,15 @@ from ablate.recipe.plugins import Plugin
 from ablate.values import Value
 
 
-def _compiles(regex: str) -> str:
+def _validate_regex(regex: str) -> str:
     try:
         re.compile(regex)
     except (re.error, RecursionError, OverflowError) as error:
-        raise ValueError(f"this is not a regular expression: {error}.") from None
+        raise ValueError(f"this is not a valid regular expression: {error}.") from None
     return regex
 
 
-Regex = Annotated[str, Field(min_length=1), AfterValidator(_compiles)]
+Regex = Annotated[str, Field(min_length=1), AfterValidator(_validate_regex)]
 
 
 class _Reward(Value):
@@ -29,7 +29,7 @@ class _Reward(Value):
 
     @property
     def label(self) -> str:
-        """Its name in metrics."""
+        """The reward's name in metrics."""
         return self.name or self.kind
 
     def __str__(self) -> str:
@@ -42,7 +42,7 @@ class MathReward(_Reward):
 
 
 class TaskReward(_Reward):
-    """A generated task's own check, and the maths grader for any other problem."""
+    """Uses a generated task's built-in check, or the maths grader for any other problem."""
 
     kind: Literal["task"] = "task"
 
@@ -71,7 +71,7 @@ class FunctionReward(_Reward):
     arguments: dict[str, JsonValue] = Field(default={})
     seconds: Annotated[Positive, Field(le=86_400)] = 60.0
     code: Plugin | None = None
-    """Filled in when the sweep is read."""
+    """The function's source code, filled in when the sweep is loaded."""
 
     @property
     def label(self) -> str:

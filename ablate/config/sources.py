@@ -16,7 +16,7 @@ class RowRange(Value):
 
 
 class Source(Value):
-    """Files, a data set on the hub, or a generated task."""
+    """A source of problems: local files, a Hugging Face dataset, or a generated task."""
 
     path: Text | list[Text] | None = None
     hub: Text | None = None
@@ -41,18 +41,18 @@ class Source(Value):
         return [self.path] if isinstance(self.path, str) else self.path or []
 
     @model_validator(mode="after")
-    def _is_one_kind(self) -> Self:
-        given = self.model_dump(exclude_defaults=True).keys()
+    def _check_keys_match(self) -> Self:
+        set_keys = self.model_dump(exclude_defaults=True).keys()
         if sum(bool(getattr(self, place)) for place in PLACES) != 1:
-            raise ValueError("give one of `path`, for files, `hub`, for a Hugging Face data set, or `task`.")
+            raise ValueError("set exactly one of `path` (files), `hub` (a Hugging Face dataset) or `task`.")
         if self.size and not self.task:
-            raise ValueError("`size` belongs to a generated task. To use only some rows, set `count`.")
-        if self.task and (others := sorted(given - {"task", "size", "name"})):
-            raise ValueError(f"`{others[0]}` is for rows and columns, and a generated task has none.")
+            raise ValueError("`size` applies only to a generated task. To use only some rows, set `count`.")
+        if self.task and (table_keys := sorted(set_keys - {"task", "size", "name"})):
+            raise ValueError(f"`{table_keys[0]}` does not apply to a generated task, which has no rows or columns.")
         if self.revision and not self.hub:
-            raise ValueError("`revision` belongs to a data set on the hub.")
+            raise ValueError("`revision` applies only to a Hugging Face dataset (`hub`).")
         if self.pick != "random" and not self.count:
             raise ValueError(f"`pick: {self.pick}` needs a `count`.")
-        if "difficulty" in given and self.pick == "random":
+        if "difficulty" in set_keys and self.pick == "random":
             raise ValueError("`difficulty` names the column that `pick` reads. Set `pick` and `count` too.")
         return self

@@ -1,4 +1,4 @@
-"""The constrained values that configs share."""
+"""Constrained types shared by the config classes."""
 
 from typing import Annotated
 

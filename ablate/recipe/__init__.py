@@ -1,4 +1,4 @@
-"""Slots, and the recipe that composes tricks in them.
+"""Slots, and the recipe that composes the tricks that fill them.
 
-Torch is imported only when a tensor is computed, so a plan can check a recipe without it.
+Torch is imported only when a tensor is computed, so planning can check a recipe without importing it.
 """

@@ -1,4 +1,4 @@
-"""What a trick may read."""
+"""The inputs that a trick can read."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 DIFFERENTIABLE = ("logp", "entropy", "ref_kl", "values")
-FIXED = ("old_logp", "old_entropy", "old_ref_kl", "old_values", "ref_logp", "sampler_logp", "advantages", "returns")
-PER_TOKEN = (*DIFFERENTIABLE, *FIXED)
+DETACHED = ("old_logp", "old_entropy", "old_ref_kl", "old_values", "ref_logp", "sampler_logp", "advantages", "returns")
+PER_TOKEN = (*DIFFERENTIABLE, *DETACHED)
 REWARDS = ("rewards", "greedy_rewards")
 PER_RESPONSE = (*REWARDS, "groups", "truncated", "lengths")
-PLAIN = ("max_tokens", "state", "seed")
-KEYWORDS = (*PER_TOKEN, *PER_RESPONSE, *PLAIN, "mask", "tokens")
+NON_TENSOR = ("max_tokens", "state", "seed")
+KEYWORDS = (*PER_TOKEN, *PER_RESPONSE, *NON_TENSOR, "mask", "tokens")
 REFERENCE_INPUTS = frozenset({"ref_logp", "ref_kl", "old_ref_kl"})
 ON_REQUEST = REFERENCE_INPUTS | {"entropy", "greedy_rewards", "components", "values", "held_weights"}
 
@@ -27,40 +27,43 @@ class MissingInputError(AttributeError):
 
 
 class Inputs:
-    """The checked tensors of one call, for B responses of at most T tokens. Token values are 0 off the mask."""
+    """The validated inputs of one call, for B responses of at most T tokens.
+
+    Per-token values are 0 outside the mask.
+    """
 
     mask: Tensor
-    """[B, T] bool: the response's tokens."""
+    """[B, T] bool: true at response tokens, false at padding."""
     tokens: Tensor
-    """[B, T] int64: their ids."""
+    """[B, T] int64: the response token ids."""
     rewards: Tensor
-    """[B] float64. From the baseline on, with the token rewards added."""
+    """[B] float64. From the baseline slot onwards, this includes the token rewards."""
     components: Tensor
     """[B, K] float64: the rewards before they were summed."""
     token_rewards: Tensor
-    """[B, T] float64, with the response's own reward on its last token."""
+    """[B, T] float64: per-token rewards, with the response-level reward added to the last token."""
     to_go: Tensor
-    """[B, T] float64: the sum of `token_rewards` from each token on."""
+    """[B, T] float64: the reward-to-go, which is the sum of `token_rewards` from each token to the end."""
     greedy_rewards: Tensor
     """[B] float64: the shaped reward of the greedy response to the same prompt."""
     groups: Tensor
-    """[B] int64, from 0 without gaps."""
+    """[B] int64: each response's group, numbered from 0 without gaps."""
     truncated: Tensor
-    """[B] bool: cut off without EOS."""
+    """[B] bool: the response reached the token limit without an EOS."""
     lengths: Tensor
-    """[B] generated tokens. By default, the mask's count."""
+    """[B]: the number of generated tokens. Defaults to the number of tokens in the mask."""
     counted: Tensor
     """[B] bool: the responses that count in means and standard deviations."""
     max_tokens: int
     state: dict[str, dict[str, float]]
-    """Each trick's own, by its name."""
+    """The state of each trick, keyed by the trick's name."""
     seed: int
     note: Callable[..., None]
     """`note(name, values, where=None)` records the mean of `values` as a metric of the step."""
     logp: Tensor
     old_logp: Tensor
     sampler_logp: Tensor
-    """[B, T], on the same footing as `old_logp`: the two are equal when sampler and learner agree."""
+    """[B, T]: the sampler's log-probabilities. They equal `old_logp` when the sampler and the learner agree."""
     advantages: Tensor
     ref_logp: Tensor
     ref_kl: Tensor
@@ -72,18 +75,21 @@ class Inputs:
     old_values: Tensor
     returns: Tensor
 
-    def __init__(self, **given: Any) -> None:
-        vars(self).update({name: value for name, value in given.items() if value is not None})
+    def __init__(self, **inputs: Any) -> None:
+        vars(self).update({name: value for name, value in inputs.items() if value is not None})
 
     def replace(self, **changes: Any) -> Inputs:
         return Inputs(**{**vars(self), **changes})
 
     def only(self, tokens: Tensor) -> Inputs:
-        """Zero every token value outside `tokens`, so that a NaN there reaches neither loss nor gradient."""
+        """Zero all per-token values outside `tokens`, so that a NaN there cannot reach the loss or the gradient."""
         return self.replace(**{name: x.where(tokens, 0.0) for name, x in vars(self).items() if name in PER_TOKEN})
 
     def uniform(self, stream: str, like: Tensor) -> Tensor:
-        """Draws from [0, 1) in the shape of `like`: from a stream under `seed`, or else from torch's generator."""
+        """Draw uniformly from [0, 1) in the shape of `like`.
+
+        The draws come from the named `stream` under `seed`, or from torch's global generator if there is no seed.
+        """
         import torch
 
         seed = vars(self).get("seed")
@@ -96,15 +102,15 @@ class Inputs:
             raise (MissingInputError if name in KEYWORDS else AttributeError)(name, name=name)
 
 
-def checked(**given: Any) -> Inputs:
-    """Convert a caller's arguments, and refuse shapes that would broadcast into a wrong number."""
+def validate_inputs(**arguments: Any) -> Inputs:
+    """Convert the caller's arguments to tensors, and reject shapes that would silently broadcast to a wrong result."""
     import torch
 
-    for name in given:
+    for name in arguments:
         if name not in KEYWORDS:
             raise InputError(unknown("input", name, KEYWORDS))
-    values = {name: value for name, value in given.items() if value is not None}
-    plain = {name: values.pop(name, None) for name in PLAIN}
+    values = {name: value for name, value in arguments.items() if value is not None}
+    extras = {name: values.pop(name, None) for name in NON_TENSOR}
     device = next((value.device for value in values.values() if isinstance(value, torch.Tensor)), None)
     if "groups" in values:
         values["groups"] = _number_groups(values["groups"])
@@ -113,7 +119,7 @@ def checked(**given: Any) -> Inputs:
         for name, value in values.items()
     }
     if (rewards := tensors.get("rewards")) is not None:
-        plain["components"] = rewards if rewards.ndim == 2 else rewards[..., None]
+        extras["components"] = rewards if rewards.ndim == 2 else rewards[..., None]
     tensors |= {name: tensors[name].sum(1) for name in REWARDS if name in tensors and tensors[name].ndim == 2}
     _check_shapes(tensors)
     for name, tensor in tensors.items():
@@ -121,8 +127,8 @@ def checked(**given: Any) -> Inputs:
             tensors[name] = tensor.bool()
         elif name in PER_TOKEN and tensor.dtype != torch.float64:
             tensors[name] = tensor.float()
-    tensors |= {name: tensors[name].detach() for name in FIXED if name in tensors}
-    inputs = Inputs(**tensors, **plain)
+    tensors |= {name: tensors[name].detach() for name in DETACHED if name in tensors}
+    inputs = Inputs(**tensors, **extras)
     if "mask" not in tensors:
         return inputs
     return inputs.replace(lengths=tensors.get("lengths", inputs.mask.sum(1))).only(inputs.mask)
@@ -141,5 +147,5 @@ def _check_shapes(tensors: dict[str, Tensor]) -> None:
         rank, layout = (1, "[B]") if name in PER_RESPONSE else (2, "[B, T]")
         expected = tensors[anchor].shape[:rank]
         if tensor.ndim != rank or tensor.shape[: len(expected)] != expected:
-            beside = "" if name == anchor else f" while {anchor} has {list(tensors[anchor].shape)}"
-            raise InputError(f"{name} must have shape {layout}, but has {list(tensor.shape)}{beside}.")
+            comparison = "" if name == anchor else f" while {anchor} has {list(tensors[anchor].shape)}"
+            raise InputError(f"{name} must have shape {layout}, but has {list(tensor.shape)}{comparison}.")

@@ -11,9 +11,9 @@ EPSILON = 1e-6
 
 
 def centre(values: Tensor, counted: Tensor, groups: Tensor | None = None) -> Tensor:
-    """Each value minus the mean of its group's counted values. No `groups` means the whole batch."""
+    """Subtract from each value the mean of its group's counted values. With no `groups`, the batch is one group."""
     groups = counted.long() * 0 if groups is None else groups
-    # Measured from the group's least value, equal rewards are exact zeros and leave no rounding to amplify.
+    # Shifting by the group's minimum makes equal rewards exactly 0, which leaves no rounding error to amplify.
     least = values.new_zeros(len(values)).scatter_reduce(
         0, groups[counted], values[counted], "amin", include_self=False
     )
@@ -30,7 +30,7 @@ def std(values: Tensor, counted: Tensor, groups: Tensor | None = None) -> Tensor
 
 
 def divide(advantages: Tensor, spread: Tensor) -> Tensor:
-    """advantages / (spread + 1e-6), and 0 where there is no spread."""
+    """advantages / (spread + 1e-6), or 0 where the spread is 0."""
     return (advantages / (spread + EPSILON)).where(spread != 0, 0.0)
 
 
@@ -46,5 +46,5 @@ def whiten(values: Tensor, counted: Tensor) -> Tensor:
 
 
 def varies(values: Tensor, groups: Tensor) -> Tensor:
-    """For each value, whether its group holds two different values."""
+    """For each value, whether its group contains at least two different values."""
     return std(values, groups >= 0, groups) != 0

@@ -1,4 +1,4 @@
-"""From advantages to a loss: the slots that act on a mini-batch."""
+"""Turn advantages into a loss. These slots act on a mini-batch."""
 
 from __future__ import annotations
 
@@ -7,64 +7,71 @@ from typing import TYPE_CHECKING
 from ablate.errors import InputError
 from ablate.recipe import slots
 from ablate.recipe.inputs import Inputs
-from ablate.recipe.slot_table import SlotTable, ask
+from ablate.recipe.slot_table import SlotTable, call_trick
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-LARGEST_LOG_RATIO = 20.0  # Keeps exp() finite, so that a clipped token's zero gradient is not 0 x inf.
-NOTICEABLE = 1e-3  # A smaller relative change may be rounding, and does not count as a trick's act.
-SURROGATE, EVERY_TOKEN = 0, 1  # The first two layers of weights. Each selective penalty has one more.
+MAX_LOG_RATIO = 20.0  # Keeps exp() finite, so that a clipped token's zero gradient is not 0 x inf.
+MIN_RELATIVE_CHANGE = 1e-3  # A smaller change may be rounding error, so trick metrics do not count it.
+SURROGATE, EVERY_TOKEN = 0, 1  # Indices of the first two weight layers. Each selective penalty adds a layer.
 
 
-def weights(table: SlotTable, given: Inputs) -> Tensor:
-    """[B, T], or [B, T, layers] where the terms of the loss do not all cover the same tokens."""
+def weights(table: SlotTable, inputs: Inputs) -> Tensor:
+    """Return loss weights: [B, T], or [B, T, layers] if the terms of the loss cover different tokens."""
     import torch
 
-    counted = _selected(table, [each for each in table.of(slots.TokenMask) if each.changes_denominator], given)
-    given = given.replace(mask=counted)
-    trained = _selected(table, _selectors(table), given)
+    counted = _selected(table, [trick for trick in table.of(slots.TokenMask) if trick.changes_denominator], inputs)
+    inputs = inputs.replace(mask=counted)
+    trained = _selected(table, _selectors(table), inputs)
     kept = counted.double()
     result = sequence_level = kept / kept.sum(1, keepdim=True).clamp(min=1) / counted.any(1).sum().clamp(min=1)
     for aggregation in table.of(slots.Aggregation):
-        result = ask(aggregation.weigh, kept, given, like=kept).double()
+        result = call_trick(aggregation.weigh, kept, inputs, like=kept).double()
         table.note(aggregation.metric, ~result.isclose(sequence_level, rtol=1e-9, atol=0), trained)
     if not _is_layered(table):
         return result.where(trained, 0.0).float()
-    chosen = [counted & ask(each.choose, given, like=kept) for each in table.of(slots.SelectivePenalty)]
+    chosen = [counted & call_trick(trick.choose, inputs, like=kept) for trick in table.of(slots.SelectivePenalty)]
     return result[..., None].where(torch.stack([trained, counted, *chosen], -1), 0.0).float()
 
 
-def loss(table: SlotTable, given: Inputs, token_weights: Tensor | None) -> Tensor:
-    layers = _layers(table, given, token_weights)
-    # A response's ratio may need all of its tokens, so only whole responses are blanked.
-    given = given.only(given.mask & (layers != 0).any(2).any(1, keepdim=True))
-    live = layers[..., SURROGATE] != 0
-    losses = _surrogate(table, _ratio(table, given, live), given, live)
+def loss(table: SlotTable, inputs: Inputs, token_weights: Tensor | None) -> Tensor:
+    layers = _layers(table, inputs, token_weights)
+    # A sequence-level ratio may need all of a response's tokens, so only whole responses are zeroed.
+    inputs = inputs.only(inputs.mask & (layers != 0).any(2).any(1, keepdim=True))
+    active = layers[..., SURROGATE] != 0
+    losses = _surrogate(table, _ratio(table, inputs, active), inputs, active)
     for correction in table.of(slots.Correction):
-        factor = ask(correction.factor, given, like=live).detach()
-        table.note(correction.metric, (factor - 1).abs() > NOTICEABLE, live)
+        factor = call_trick(correction.factor, inputs, like=active).detach()
+        table.note(correction.metric, (factor - 1).abs() > MIN_RELATIVE_CHANGE, active)
         losses = losses * factor
     total = _weighted_sum(losses, layers[..., SURROGATE])
-    own_layer = {each.name: EVERY_TOKEN + 1 + index for index, each in enumerate(table.of(slots.SelectivePenalty))}
+    penalty_layers = {
+        trick.name: EVERY_TOKEN + 1 + index for index, trick in enumerate(table.of(slots.SelectivePenalty))
+    }
     for trick in table.of(slots.TokenPenalty):
-        penalty, own = ask(trick.penalty, given, like=live), layers[..., own_layer.get(trick.name, EVERY_TOKEN)]
-        table.note(trick.metric, (penalty != 0) & (own != 0) & penalty.requires_grad, layers[..., EVERY_TOKEN] != 0)
-        total = total + _weighted_sum(penalty, own)
+        penalty, penalty_weights = (
+            call_trick(trick.penalty, inputs, like=active),
+            layers[..., penalty_layers.get(trick.name, EVERY_TOKEN)],
+        )
+        table.note(
+            trick.metric, (penalty != 0) & (penalty_weights != 0) & penalty.requires_grad, layers[..., EVERY_TOKEN] != 0
+        )
+        total = total + _weighted_sum(penalty, penalty_weights)
     return total
 
 
-def value_loss(table: SlotTable, critic: slots.Critic, given: Inputs, token_weights: Tensor | None) -> Tensor:
-    if token_weights is None:  # The selectors do not apply to the critic, so their inputs are not asked for.
-        choosers = [*table.of(slots.SelectivePenalty), *_selectors(table)]
-        table = SlotTable([trick for trick in table.tricks if trick not in choosers], None)
-    own = _layers(table, given, token_weights)[..., EVERY_TOKEN]
-    given = given.replace(mask=own != 0).only(own != 0)
-    return _weighted_sum(ask(critic.value_loss, given, like=own), own)
+def value_loss(table: SlotTable, critic: slots.Critic, inputs: Inputs, token_weights: Tensor | None) -> Tensor:
+    if token_weights is None:  # Token selectors do not apply to the critic, so do not require their inputs.
+        selectors = [*table.of(slots.SelectivePenalty), *_selectors(table)]
+        table = SlotTable([trick for trick in table.tricks if trick not in selectors], None)
+    critic_weights = _layers(table, inputs, token_weights)[..., EVERY_TOKEN]
+    inputs = inputs.replace(mask=critic_weights != 0).only(critic_weights != 0)
+    return _weighted_sum(call_trick(critic.value_loss, inputs, like=critic_weights), critic_weights)
 
 
 def _selectors(table: SlotTable) -> list[slots.TokenMask]:
-    return [each for each in table.of(slots.TokenMask) if not each.changes_denominator]
+    return [trick for trick in table.of(slots.TokenMask) if not trick.changes_denominator]
 
 
 def _is_layered(table: SlotTable) -> bool:
@@ -72,67 +79,69 @@ def _is_layered(table: SlotTable) -> bool:
     return bool(table.of(slots.SelectivePenalty) or (_selectors(table) and has_other_terms))
 
 
-def _selected(table: SlotTable, masks: list[slots.TokenMask], given: Inputs) -> Tensor:
-    remaining = given.mask
+def _selected(table: SlotTable, masks: list[slots.TokenMask], inputs: Inputs) -> Tensor:
+    remaining = inputs.mask
     for token_mask in masks:
-        selected = ask(token_mask.select, given, like=given.mask).bool()
-        table.note(token_mask.metric, ~selected, given.mask)
+        selected = call_trick(token_mask.select, inputs, like=inputs.mask).bool()
+        table.note(token_mask.metric, ~selected, inputs.mask)
         remaining = remaining & selected
     return remaining
 
 
-def _layers(table: SlotTable, given: Inputs, token_weights: Tensor | None) -> Tensor:
-    """[B, T, layers], and 0 off the mask."""
-    found = weights(table, given) if token_weights is None else token_weights.to(given.mask.device)
+def _layers(table: SlotTable, inputs: Inputs, token_weights: Tensor | None) -> Tensor:
+    """Return the weights as [B, T, layers], with 0 outside the mask."""
+    layers = weights(table, inputs) if token_weights is None else token_weights.to(inputs.mask.device)
     depth = EVERY_TOKEN + 1 + len(table.of(slots.SelectivePenalty))
-    expected = [*given.mask.shape, *([depth] if _is_layered(table) else [])]
-    if list(found.shape) != expected:
-        raise InputError(f"weights has shape {list(found.shape)}, but this mask and recipe need {expected}.")
-    return (found if found.ndim == 3 else found[..., None].expand(-1, -1, depth)).where(given.mask[..., None], 0.0)
+    expected = [*inputs.mask.shape, *([depth] if _is_layered(table) else [])]
+    if list(layers.shape) != expected:
+        raise InputError(f"weights has shape {list(layers.shape)}, but this mask and recipe need {expected}.")
+    return (layers if layers.ndim == 3 else layers[..., None].expand(-1, -1, depth)).where(inputs.mask[..., None], 0.0)
 
 
 def _weighted_sum(values: Tensor, token_weights: Tensor) -> Tensor:
     return (values.where(token_weights != 0, 0.0) * token_weights).sum()
 
 
-def _ratio(table: SlotTable, given: Inputs, live: Tensor) -> Tensor:
-    log_ratio = per_token = given.logp - given.old_logp
-    live = live & (given.advantages != 0)  # A trainer may spare itself the others' log-probabilities.
+def _ratio(table: SlotTable, inputs: Inputs, active: Tensor) -> Tensor:
+    log_ratio = per_token = inputs.logp - inputs.old_logp
+    active = active & (inputs.advantages != 0)  # A trainer may skip the log-probabilities of tokens with no advantage.
     for trick in table.of(slots.Ratio):
-        log_ratio = ask(trick.log_ratio, given, like=live)
-        table.note(trick.metric, (log_ratio - per_token).abs() > NOTICEABLE, live)
-    ratio = log_ratio.clamp(-LARGEST_LOG_RATIO, LARGEST_LOG_RATIO).exp()
-    table.note("policy/ratio", ratio, live)
-    table.note("policy/kl", per_token.detach().double().expm1() - per_token.detach(), live)
+        log_ratio = call_trick(trick.log_ratio, inputs, like=active)
+        table.note(trick.metric, (log_ratio - per_token).abs() > MIN_RELATIVE_CHANGE, active)
+    ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+    table.note("policy/ratio", ratio, active)
+    table.note("policy/kl", per_token.detach().double().expm1() - per_token.detach(), active)
     return ratio
 
 
-def _surrogate(table: SlotTable, ratio: Tensor, given: Inputs, live: Tensor) -> Tensor:
-    advantages = given.advantages
-    low, high = usual_low, usual_high = slots.DEFAULT_BOUNDS
+def _surrogate(table: SlotTable, ratio: Tensor, inputs: Inputs, active: Tensor) -> Tensor:
+    advantages = inputs.advantages
+    low, high = default_low, default_high = slots.DEFAULT_BOUNDS
     for lower in table.of(slots.LowerClip):
         low = lower.least_ratio()
-        table.note(lower.metric, (advantages < 0) & ((ratio < low) != (ratio < usual_low)), live)
+        table.note(lower.metric, (advantages < 0) & ((ratio < low) != (ratio < default_low)), active)
     for upper in table.of(slots.UpperClip):
         high = upper.greatest_ratio()
-        table.note(upper.metric, (advantages > 0) & ((ratio > high) != (ratio > usual_high)), live)
+        table.note(upper.metric, (advantages > 0) & ((ratio > high) != (ratio > default_high)), active)
     below, above = (advantages < 0) & (ratio < low), (advantages > 0) & (ratio > high)
     losses = clipped = -advantages * ratio.where(~(below | above), ratio.detach().clamp(low, high))
     for surrogate in table.of(slots.Surrogate):
-        losses = ask(surrogate.token_loss, ratio, (low, high), given, like=live)
+        losses = call_trick(surrogate.token_loss, ratio, (low, high), inputs, like=active)
         if table.tally is not None and losses.requires_grad:
-            table.note(surrogate.metric, _gradients_differ(losses, clipped, given.logp), live)
+            table.note(surrogate.metric, _gradients_differ(losses, clipped, inputs.logp), active)
     if table.tally is not None and all(surrogate.uses_clip_bounds for surrogate in table.of(slots.Surrogate)):
-        for name, cut in (("clip/lower", below), ("clip/upper", above)):
-            table.note(name, cut, live)
-            if hasattr(given, "tokens"):
-                table.tally.count(name, given.tokens[cut & live].tolist())
+        for name, is_clipped in (("clip/lower", below), ("clip/upper", above)):
+            table.note(name, is_clipped, active)
+            if hasattr(inputs, "tokens"):
+                table.tally.count(name, inputs.tokens[is_clipped & active].tolist())
     return losses
 
 
 def _gradients_differ(first: Tensor, second: Tensor, logp: Tensor) -> Tensor:
-    """Two surrogates can differ in value on every token and still make the same update."""
+    """Compare gradients, because two surrogates can differ in value on every token and still give the same update."""
     import torch
 
-    one, other = (torch.autograd.grad(each.sum(), logp, retain_graph=True)[0] for each in (first, second))
-    return ~one.isclose(other, rtol=NOTICEABLE, atol=0)
+    first_grad, second_grad = (
+        torch.autograd.grad(losses.sum(), logp, retain_graph=True)[0] for losses in (first, second)
+    )
+    return ~first_grad.isclose(second_grad, rtol=MIN_RELATIVE_CHANGE, atol=0)

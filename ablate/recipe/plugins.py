@@ -1,4 +1,4 @@
-"""Users' own code: a file that a sweep names, or a module that an installed package offers as an entry point."""
+"""Load user code: a file that a sweep names, or a module that an installed package registers as an entry point."""
 
 import ast
 import builtins
@@ -21,23 +21,23 @@ from ablate.text_files import read_text
 from ablate.values import Value
 
 ENTRY_POINTS = "ablate.tricks"
-TRAINERS = ("verl", "trl")  # Libraries, even where a reward file lies in their checkout.
+TRAINERS = ("verl", "trl")  # Treated as libraries, even when a reward file is inside their checkout.
 
 
 class Plugin(Value):
-    """A file travels as its text, so that workers on any machine run the very code that was planned."""
+    """A file plug-in stores its source text, so workers on any machine run exactly the code that was planned."""
 
     module: str
     sources: dict[str, str] | None = None
-    """For a file: its text and that of the files beside it that it imports, by module name."""
+    """For a file plug-in: the source of the file and of the sibling files that it imports, keyed by module name."""
     folder: str | None = None
-    """Where the file was, for code that looks for its own data through `__file__`."""
+    """The file's original folder, for code that finds its data files through `__file__`."""
 
     def __str__(self) -> str:
         return f"{self.module}.py" if self.sources else self.module
 
     def load(self) -> ModuleType:
-        with _blamed(self), redirect_stdout(sys.stderr):  # Standard output may be promised to JSON.
+        with _load_errors(self), redirect_stdout(sys.stderr):  # Stdout may be reserved for JSON output.
             if self.sources:
                 return _execute(self.module, self.sources, self.folder or "")
             return importlib.import_module(self.module)
@@ -45,20 +45,21 @@ class Plugin(Value):
 
 def from_file(path: Path) -> Plugin:
     if path.suffix != ".py":
-        raise InputError(f"a plug-in is a .py file, and {path.name} is not.")
+        raise InputError(f"a plug-in must be a .py file, but {path.name} is not.")
     sources: dict[str, str] = {}
-    waiting = [path.stem]
-    for name in waiting:
-        with _blamed(Plugin(module=path.name)):
+    queue = [path.stem]
+    for name in queue:
+        with _load_errors(Plugin(module=path.name)):
             sources[name] = read_text(path.with_name(f"{name}.py"))
-            imported = _top_names(sources[name], name)
-        for each in imported:
-            if os.path.isfile(path.with_name(f"{each}.py")):
-                waiting += [] if each in waiting else [each]
-            elif each not in TRAINERS and any(path.with_name(each).glob("*.py")):
+            imported = _top_level_imports(sources[name], name)
+        for module in imported:
+            if os.path.isfile(path.with_name(f"{module}.py")):
+                queue += [] if module in queue else [module]
+            elif module not in TRAINERS and any(path.with_name(module).glob("*.py")):
                 raise InputError(
-                    f"the plug-in {path.name} imports the folder {each} beside it, whose edits the cache would miss. "
-                    "Put that code in files beside the plug-in, or in an installed package."
+                    f"the plug-in {path.name} imports the sibling folder {module}, "
+                    "but the run cache cannot detect edits in a folder. "
+                    "Move that code into files next to the plug-in, or into an installed package."
                 )
     return Plugin(module=path.stem, sources=sources, folder=str(path.parent))
 
@@ -70,7 +71,7 @@ def installed() -> tuple[Plugin, ...]:
 
 
 def imports(tree: ast.AST, package: str = "") -> list[str]:
-    """Every name that the code may import as a module, in order. `package` resolves relative imports."""
+    """List, in order, every name that the code may import as a module. `package` resolves relative imports."""
     names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
@@ -82,46 +83,52 @@ def imports(tree: ast.AST, package: str = "") -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _top_names(source: str, name: str) -> list[str]:
-    """What it imports that could be the user's own."""
-    tops = dict.fromkeys(each.partition(".")[0] for each in imports(ast.parse(source, f"{name}.py")))
-    return [top for top in tops if top not in ("", "ablate", *sys.stdlib_module_names)]
+def _top_level_imports(source: str, name: str) -> list[str]:
+    """The top-level modules that `source` imports and that could be user code."""
+    top_names = dict.fromkeys(module.partition(".")[0] for module in imports(ast.parse(source, f"{name}.py")))
+    return [top for top in top_names if top not in ("", "ablate", *sys.stdlib_module_names)]
 
 
 def _execute(name: str, sources: dict[str, str], folder: str) -> ModuleType:
-    """Modules are named by their text, so an edited file is loaded anew and two of one name never meet."""
+    """Execute a plug-in file as a module.
+
+    The module's name is a hash of its source, so an edited file is reloaded and two files with the same name never
+    collide.
+    """
     used = [name]
-    for each in used:
-        used += [top for top in _top_names(sources[each], each) if top in sources and top not in used]
-    unique = "ablate_plugin_" + hashlib.sha256(repr([(n, sources[n]) for n in used]).encode()).hexdigest()[:16]
-    if unique in sys.modules:
-        return sys.modules[unique]
+    for module_name in used:
+        used += [
+            top for top in _top_level_imports(sources[module_name], module_name) if top in sources and top not in used
+        ]
+    hashed_name = "ablate_plugin_" + hashlib.sha256(repr([(n, sources[n]) for n in used]).encode()).hexdigest()[:16]
+    if hashed_name in sys.modules:
+        return sys.modules[hashed_name]
 
-    def import_beside(wanted: str, *arguments: Any, **keywords: Any) -> ModuleType:
-        if wanted in sources and wanted != name:
-            return _execute(wanted, sources, folder)
-        return builtins.__import__(wanted, *arguments, **keywords)
+    def import_sibling(target: str, *arguments: Any, **keywords: Any) -> ModuleType:
+        if target in sources and target != name:
+            return _execute(target, sources, folder)
+        return builtins.__import__(target, *arguments, **keywords)
 
-    module = sys.modules[unique] = ModuleType(unique)
-    vars(module)["__builtins__"] = {**vars(builtins), "__import__": import_beside}
+    module = sys.modules[hashed_name] = ModuleType(hashed_name)
+    vars(module)["__builtins__"] = {**vars(builtins), "__import__": import_sibling}
     file = f"{name}.py"
     module.__file__ = str(Path(folder) / file)
     linecache.cache[file] = (len(sources[name]), None, sources[name].splitlines(keepends=True), file)  # For tracebacks.
     try:
         exec(compile(sources[name], file, "exec", dont_inherit=True), vars(module))
     except BaseException:
-        del sys.modules[unique]
+        del sys.modules[hashed_name]
         raise
     return module
 
 
 @contextmanager
-def _blamed(plugin: Plugin) -> Iterator[None]:
+def _load_errors(plugin: Plugin) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        own = [f"{name}.py" for name in plugin.sources or ()]
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in own]
+        plugin_files = [f"{name}.py" for name in plugin.sources or ()]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in plugin_files]
         place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"the plug-in {plugin} cannot be loaded: {type(error).__name__}: {cause}{place}") from None

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from ablate.errors import InputError
 from ablate.recipe import credit, objective, slots
-from ablate.recipe.inputs import Inputs, checked
-from ablate.recipe.slot_table import SlotTable, ask
+from ablate.recipe.inputs import Inputs, validate_inputs
+from ablate.recipe.slot_table import SlotTable, call_trick
 from ablate.recipe.tally import Tally
 from ablate.recipe.trick import Trick
 
@@ -17,55 +17,70 @@ if TYPE_CHECKING:
 
 
 class Recipe:
-    """Tricks composed into an objective. Make one with `ablate.compose`.
+    """Tricks composed into an RL objective. Create one with `ablate.compose`.
 
-    With no tricks: advantage = reward, PPO clip at 0.2 on both sides, sequence-level aggregation. Every method takes
-    further inputs as keywords (`truncated`, `max_tokens`, `ref_logp`, ...) and ignores those that no trick reads.
+    With no tricks, the advantage is the reward, PPO clips at 0.2 on both sides, and the loss is aggregated per
+    sequence. Every method accepts extra inputs as keywords (`truncated`, `max_tokens`, `ref_logp`, ...) and ignores
+    those that no trick reads.
     """
 
     def __init__(self, tricks: Iterable[Trick] = (), *, _tally: Tally | None = None) -> None:
         self._table = SlotTable(tricks, _tally)
 
     def shape(self, rewards: Any, mask: Any = None, **inputs: Any) -> Tensor:
-        """Apply the reward tricks to raw scores: [B] or [B, K] -> [B], or [B, K] if a trick needs several apart."""
-        apart = "components" in needs(self)
-        parts = credit.shaped_parts(self._table, self._given(rewards=rewards, mask=mask, **inputs), apart=apart)
-        return _like(parts if apart and parts.shape[1] > 1 else parts.sum(1), rewards)
+        """Apply the reward tricks to raw scores: [B] or [B, K] -> [B].
+
+        The result is [B, K] if a trick needs the reward components separately and there are several.
+        """
+        keep_components = "components" in needs(self)
+        parts = credit.shaped_parts(
+            self._table, self._inputs(rewards=rewards, mask=mask, **inputs), keep_components=keep_components
+        )
+        return _match_dtype(parts if keep_components and parts.shape[1] > 1 else parts.sum(1), rewards)
 
     def keep(self, rewards: Any, groups: Any, **inputs: Any) -> Tensor:
-        """Which responses are in groups that every filter accepts, from raw scores: [B] or [B, K], [B] -> [B] bool."""
-        return credit.kept(self._table, self._given(rewards=rewards, groups=groups, **inputs))
+        """Mark the responses whose group every filter accepts. Raw scores [B] or [B, K], groups [B] -> [B] bool."""
+        return credit.accepted_responses(self._table, self._inputs(rewards=rewards, groups=groups, **inputs))
 
     def advantages(self, rewards: Any, groups: Any, mask: Any, **inputs: Any) -> Tensor:
-        """Advantages of a whole batch, from shaped rewards: [B] or [B, K], [B] of ids, [B, T] -> [B, T]."""
-        given = self._given(rewards=rewards, groups=groups, mask=mask, **inputs)
-        return _like(credit.advantages(self._table, given).detach(), rewards)
+        """Compute a whole batch's advantages. Shaped rewards [B] or [B, K], group ids [B], mask [B, T] -> [B, T]."""
+        call_inputs = self._inputs(rewards=rewards, groups=groups, mask=mask, **inputs)
+        return _match_dtype(credit.advantages(self._table, call_inputs).detach(), rewards)
 
     def returns(self, rewards: Any, mask: Any, **inputs: Any) -> Tensor:
-        """What the critic should predict, from shaped rewards: [B] or [B, K], [B, T] -> [B, T]."""
-        given = credit.with_token_rewards(self._table, self._given(rewards=rewards, mask=mask, **inputs))
-        return _like(ask(self._critic().targets, given, like=given.mask).detach().where(given.mask, 0.0), rewards)
+        """Compute the critic's targets. Shaped rewards [B] or [B, K], mask [B, T] -> [B, T]."""
+        call_inputs = credit.with_token_rewards(self._table, self._inputs(rewards=rewards, mask=mask, **inputs))
+        return _match_dtype(
+            call_trick(self._critic().targets, call_inputs, like=call_inputs.mask)
+            .detach()
+            .where(call_inputs.mask, 0.0),
+            rewards,
+        )
 
     def weights(self, mask: Any, **inputs: Any) -> Tensor:
-        """Each token's weight in the loss of a whole mini-batch: [B, T] -> [B, T].
+        """Compute each token's weight in the loss of a whole mini-batch: [B, T] -> [B, T].
 
-        Where a trick selects tokens for one term of the loss only, there is a third dimension for the terms.
+        If a trick selects tokens for only one term of the loss, the result has a third dimension that indexes the
+        terms.
         """
-        return objective.weights(self._table, self._given(mask=mask, **inputs))
+        return objective.weights(self._table, self._inputs(mask=mask, **inputs))
 
     def loss(
         self, logp: Tensor, old_logp: Any, advantages: Any, mask: Any, *, weights: Tensor | None = None, **inputs: Any
     ) -> Tensor:
-        """The loss of a whole mini-batch or, given some rows of its `weights`, those rows' part of it."""
-        given = self._given(logp=logp, old_logp=old_logp, advantages=advantages, mask=mask, **inputs)
-        return objective.loss(self._table, given, weights)
+        """Compute the loss of a mini-batch.
+
+        For a micro-batch, pass its rows of the mini-batch's `weights` to get its part of that loss.
+        """
+        call_inputs = self._inputs(logp=logp, old_logp=old_logp, advantages=advantages, mask=mask, **inputs)
+        return objective.loss(self._table, call_inputs, weights)
 
     def value_loss(
         self, values: Tensor, old_values: Any, returns: Any, mask: Any, *, weights: Tensor | None = None, **inputs: Any
     ) -> Tensor:
-        """The critic's loss, whole or in parts like `loss`."""
-        given = self._given(values=values, old_values=old_values, returns=returns, mask=mask, **inputs)
-        return objective.value_loss(self._table, self._critic(), given, weights)
+        """Compute the critic's loss, for a whole mini-batch or for a micro-batch, as in `loss`."""
+        call_inputs = self._inputs(values=values, old_values=old_values, returns=returns, mask=mask, **inputs)
+        return objective.value_loss(self._table, self._critic(), call_inputs, weights)
 
     def __iter__(self) -> Iterator[Trick]:
         return iter(self._table.tricks)
@@ -79,8 +94,8 @@ class Recipe:
     def __repr__(self) -> str:
         return f"Recipe({', '.join(map(str, self))})"
 
-    def _given(self, **inputs: Any) -> Inputs:
-        return checked(**inputs).replace(note=self._table.note)
+    def _inputs(self, **inputs: Any) -> Inputs:
+        return validate_inputs(**inputs).replace(note=self._table.note)
 
     def _critic(self) -> slots.Critic:
         if not (critics := self._table.of(slots.Critic)):
@@ -89,7 +104,7 @@ class Recipe:
 
 
 def measured(recipe: Recipe, tally: Tally | None) -> Recipe:
-    """The same recipe, adding clip fractions, ratios and each trick's metric to `tally` as it works."""
+    """Return a copy of the recipe that records clip fractions, ratios and each trick's metric in `tally`."""
     return Recipe(recipe, _tally=tally)
 
 
@@ -106,20 +121,23 @@ def critic_warmup(recipe: Recipe) -> int:
 
 
 def lagging(recipe: Recipe, step: int) -> dict[str, bool]:
-    """Whether the sampler goes into this step with old weights, by the metric of the trick that decides it."""
+    """Whether this step samples from stale weights, keyed by the metric of the trick that decides it."""
     return {trick.metric: step > 1 and trick.lags(step) for trick in recipe if isinstance(trick, slots.SamplerLag)}
 
 
 def rows_with_a_gradient(recipe: Recipe, advantages: Tensor, weights: Tensor) -> list[int]:
-    """Of a mini-batch. For any other row, `old_logp` in place of `logp` gives the same loss and metrics."""
-    readers = slots.Ratio | slots.Surrogate | slots.Correction | slots.TokenPenalty
-    if any(isinstance(trick, readers) and not trick.needs_advantage for trick in recipe):
+    """The rows of a mini-batch that need a forward pass.
+
+    For any other row, using `old_logp` in place of `logp` gives the same loss and metrics.
+    """
+    logp_slots = slots.Ratio | slots.Surrogate | slots.Correction | slots.TokenPenalty
+    if any(isinstance(trick, logp_slots) and not trick.needs_advantage for trick in recipe):
         return list(range(len(weights)))
     surrogate = weights[..., objective.SURROGATE] if weights.ndim == 3 else weights
     rows: list[int] = ((advantages != 0) & (surrogate != 0)).any(1).nonzero()[:, 0].tolist()
     return rows
 
 
-def _like(result: Tensor, rewards: Any) -> Tensor:
-    """Statistics run in float64. The caller gets float32, unless the rewards came in float64."""
+def _match_dtype(result: Tensor, rewards: Any) -> Tensor:
+    """Statistics are computed in float64. Return float32 unless the caller's rewards were float64."""
     return result if getattr(rewards, "dtype", None) == result.dtype else result.float()

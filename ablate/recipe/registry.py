@@ -21,15 +21,15 @@ NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
 
 
 class Catalogue:
-    """The shipped tricks and recipes, and those of `plugins`."""
+    """The built-in tricks and recipes, plus those that `plugins` define."""
 
     def __init__(self, plugins: Iterable[Plugin] = ()) -> None:
         self.tricks: dict[str, type[Trick]] = {}
         self.recipes: dict[str, list[TrickSpec]] = {}
         self.homes: dict[str, Plugin] = {}
-        """For each trick that is not shipped."""
+        """The plug-in that defines each trick that is not built in."""
         for module in _shipped():
-            self._take(module)
+            self._register(module)
         for plugin in plugins:
             self.add(plugin)
 
@@ -39,32 +39,35 @@ class Catalogue:
         items: list[TrickSpec] = [tricks] if isinstance(tricks, str | Mapping | Trick) else list(tricks)
         listed = [self.parse(item) for item in items if not self.is_recipe(item)]
         members = {trick for item in items if self.is_recipe(item) for trick in self.named_recipe(str(item))}
-        return Recipe([*listed, *(trick for trick in members if trick.name not in {own.name for own in listed})])
+        return Recipe(
+            [*listed, *(trick for trick in members if trick.name not in {override.name for override in listed})]
+        )
 
     def parse(self, item: object) -> Trick:
         if isinstance(item, Trick):
-            _check(type(item))
+            _check_trick_class(type(item))
             return item
         if isinstance(item, str):
             item = {item: None}
         if not isinstance(item, Mapping) or len(item) != 1:
-            raise InputError(f"a trick is a name or {{name: {{parameter: value}}}}, but this is {item!r:.80}.")
+            raise InputError(f"a trick must be a name or {{name: {{parameter: value}}}}, but this is {item!r:.80}.")
         ((name, parameters),) = item.items()
         if name not in self.tricks:
             if name in self.recipes:
                 raise InputError(
-                    f"{name} is a named recipe and takes no parameters. List the trick to change beside it."
+                    f"{name} is a named recipe and takes no parameters. To change one of its tricks, "
+                    "add that trick to the same list."
                 )
             raise InputError(unknown("trick", name, {*self.tricks, *self.recipes}))
         if parameters is not None and not isinstance(parameters, Mapping):
-            raise InputError(f"{name}: parameters are a mapping, as in {{{name}: {{parameter: value}}}}.")
+            raise InputError(f"{name}: parameters must be a mapping, as in {{{name}: {{parameter: value}}}}.")
         try:
             return build(self.tricks[name], parameters or {}, noun="parameter")
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
 
     def is_recipe(self, item: object) -> bool:
-        """In a list, a name that is both is the trick."""
+        """Inside a list, a name shared by a trick and a recipe means the trick."""
         return isinstance(item, str) and item in self.recipes and item not in self.tricks
 
     def named_recipe(self, name: str) -> list[Trick]:
@@ -75,17 +78,20 @@ class Catalogue:
     def add(self, plugin: Plugin) -> None:
         module, known = plugin.load(), set(self.tricks)
         try:
-            if not self._take(module):
-                raise InputError('it defines no trick. A trick subclasses a slot, and sets `name = "..."`, untyped.')
+            if not self._register(module):
+                raise InputError(
+                    'it defines no trick. A trick must subclass a slot and set `name = "..."`, '
+                    "without a type annotation."
+                )
         except InputError as error:
             raise InputError(f"the plug-in {plugin} cannot be used: {error}") from None
         self.homes |= dict.fromkeys(self.tricks.keys() - known, plugin)
 
-    def _take(self, module: ModuleType) -> bool:
-        """Whether the module offers anything."""
-        for kind in (tricks := _tricks_in(module)):
-            if self.tricks.setdefault(kind.name, kind) is not kind:
-                raise InputError(f"there is already a trick called {kind.name}. Give this one another name.")
+    def _register(self, module: ModuleType) -> bool:
+        """Register the module's tricks and recipes, and return whether it has any."""
+        for trick_class in (tricks := _tricks_in(module)):
+            if self.tricks.setdefault(trick_class.name, trick_class) is not trick_class:
+                raise InputError(f"there is already a trick called {trick_class.name}. Give this one another name.")
         recipes = getattr(module, "RECIPES", {})
         if not isinstance(recipes, dict) or not all(isinstance(items, list) for items in recipes.values()):
             raise InputError("RECIPES should map each recipe's name to a list of tricks.")
@@ -96,16 +102,16 @@ class Catalogue:
 
 
 def catalogue() -> Catalogue:
-    """What is shipped, and what installed packages offer."""
+    """The built-in tricks and recipes, plus those from installed packages."""
     return Catalogue(installed())
 
 
 def compose(tricks: str | Iterable[TrickSpec] = ()) -> Recipe:
     """Compose tricks into a `Recipe`. Their order never matters.
 
-    An item is a trick's name, `{name: {parameter: value}}`, a named recipe, or an instance of a trick of your own. A
-    trick listed beside a named recipe that holds it sets that trick's parameters. Raises `InputError` on an unknown
-    name or a conflict.
+    Each item is a trick's name, `{name: {parameter: value}}`, a named recipe, or an instance of a custom trick. Listing
+    a trick together with a named recipe that contains it overrides that trick's parameters. Raises `InputError` on an
+    unknown name or a conflict.
     """
     return catalogue().compose(tricks)
 
@@ -113,24 +119,26 @@ def compose(tricks: str | Iterable[TrickSpec] = ()) -> Recipe:
 @cache
 def _tricks_in(module: ModuleType) -> list[type[Trick]]:
     classes = [value for value in vars(module).values() if isinstance(value, type) and issubclass(value, Trick)]
-    tricks = [kind for kind in classes if "name" in vars(kind)]
-    for kind in tricks:
-        _check(kind)
+    tricks = [trick_class for trick_class in classes if "name" in vars(trick_class)]
+    for trick_class in tricks:
+        _check_trick_class(trick_class)
     return tricks
 
 
-def _check(kind: type[Trick]) -> None:
-    name = getattr(kind, "name", None)
+def _check_trick_class(trick_class: type[Trick]) -> None:
+    name = getattr(trick_class, "name", None)
     if not isinstance(name, str) or not NAME.fullmatch(name):
-        raise InputError(f"{kind.__name__} needs a `name` of letters, digits and _, but has {name!r}.")
-    if not slots_of(kind):
+        raise InputError(f"{trick_class.__name__} needs a `name` of letters, digits and _, but has {name!r}.")
+    if not slots_of(trick_class):
         raise InputError(f"{name} fills no slot. Subclass one from ablate.slots.")
-    unset = [each for each in kind.__class_vars__ if not hasattr(kind, each)]
-    if inspect.isabstract(kind) or unset:
-        raise InputError(f"{name} must define {', '.join(sorted([*kind.__abstractmethods__, *unset]))}.")
+    unset = [attribute for attribute in trick_class.__class_vars__ if not hasattr(trick_class, attribute)]
+    if inspect.isabstract(trick_class) or unset:
+        raise InputError(f"{name} must define {', '.join(sorted([*trick_class.__abstractmethods__, *unset]))}.")
 
 
 @cache
 def _shipped() -> list[ModuleType]:
     package = importlib.import_module("ablate.tricks")
-    return [importlib.import_module(f"ablate.tricks.{each.name}") for each in pkgutil.iter_modules(package.__path__)]
+    return [
+        importlib.import_module(f"ablate.tricks.{module.name}") for module in pkgutil.iter_modules(package.__path__)
+    ]

@@ -1,4 +1,4 @@
-"""The tricks of a recipe in their slots, and the checked way in which each is called."""
+"""A recipe's tricks grouped by slot, and the wrapper that calls a trick and validates its result."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ T = TypeVar("T", bound=Trick)
 
 class SlotTable:
     def __init__(self, tricks: Iterable[Trick], tally: Tally | None) -> None:
-        # A fixed order makes even the rounding independent of the order in which the tricks were listed.
-        self.tricks = tuple(sorted(tricks, key=_position))
+        # Sorting makes the results, including rounding, independent of the order in which tricks were listed.
+        self.tricks = tuple(sorted(tricks, key=_slot_order))
         self.tally = tally
         _refuse_conflicts(self.tricks)
 
@@ -33,43 +33,51 @@ class SlotTable:
             self.tally.add(metric, values, where)
 
 
-def ask(method: Callable[..., Tensor], *arguments: Any, like: Tensor) -> Tensor:
-    """Call a trick's method for a tensor of the shape of `like`. In place of [B, T] it may give [B] or [B, 1]."""
+def call_trick(method: Callable[..., Tensor], *arguments: Any, like: Tensor) -> Tensor:
+    """Call a trick's method and check that it returns a tensor with the shape of `like`.
+
+    Where [B, T] is expected, a [B] or [B, 1] result is broadcast.
+    """
     name = getattr(method, "__self__").name  # noqa: B009 (A bound method's type does not say that it is one.)
-    edits = _edits(arguments)
+    versions = _tensor_versions(arguments)
     try:
-        answer = method(*arguments)
+        result = method(*arguments)
     except MissingInputError as missing:
         in_sweeps = "must list it in `needs`" if missing.name in ON_REQUEST else "does not get it in this slot"
         raise InputError(
             f"{name} needs `{missing.name}`. Pass it as a keyword. In a sweep, a trick {in_sweeps}."
         ) from None
-    if _edits(arguments) != edits:
-        raise InputError(f"{name}.{method.__name__} changed an input in place, which others read too. Clone it first.")
-    shape = getattr(answer, "shape", None)
+    if _tensor_versions(arguments) != versions:
+        raise InputError(
+            f"{name}.{method.__name__} changed an input in place, but other tricks read the same tensor. "
+            "Clone it first."
+        )
+    shape = getattr(result, "shape", None)
     if shape == like.shape:
-        return answer
+        return result
     if like.ndim == 2 and shape in ((len(like),), (len(like), 1)):
-        return answer.reshape(len(like), 1).expand(like.shape)
-    given = type(answer).__name__ if shape is None else f"shape {list(shape)}"
-    raise InputError(f"{name}.{method.__name__} must return a tensor of shape {list(like.shape)}, but gave {given}.")
+        return result.reshape(len(like), 1).expand(like.shape)
+    returned = type(result).__name__ if shape is None else f"shape {list(shape)}"
+    raise InputError(
+        f"{name}.{method.__name__} must return a tensor of shape {list(like.shape)}, but returned {returned}."
+    )
 
 
 def conflict(first: Trick, second: Trick) -> bool:
-    """Whether no recipe may hold both. What one of them lacks even alone is not the other's doing."""
+    """Whether the two tricks cannot be in one recipe. A clash that a trick also reports on its own does not count."""
     shared = set(slots.slots_of(type(first))) & set(slots.slots_of(type(second)))
     return any(not slot.takes_several for slot in shared) or any(
         one.clash((other,)) not in (None, one.clash(())) for one, other in ((first, second), (second, first))
     )
 
 
-def _edits(arguments: tuple[Any, ...]) -> int:
-    """How often the tensors among these have been written to, by torch's own count."""
-    values = [value for each in arguments for value in (vars(each).values() if isinstance(each, Inputs) else [each])]
+def _tensor_versions(arguments: tuple[Any, ...]) -> int:
+    """The total number of in-place writes to the tensors in `arguments`, from torch's version counters."""
+    values = [value for item in arguments for value in (vars(item).values() if isinstance(item, Inputs) else [item])]
     return sum(value._version for value in values if hasattr(value, "is_inference") and not value.is_inference())
 
 
-def _position(trick: Trick) -> tuple[int, str]:
+def _slot_order(trick: Trick) -> tuple[int, str]:
     return slots.SLOTS.index(slots.slots_of(type(trick))[0]), trick.name
 
 
@@ -81,17 +89,18 @@ def _refuse_conflicts(tricks: tuple[Trick, ...]) -> None:
         names = [trick.name for trick in tricks if isinstance(trick, slot.kind)]
         if len(names) > 1 and not slot.takes_several:
             raise _error_in(
-                names, f"{' and '.join(names)} both fill the {slot.name} slot, which takes one. Remove one."
+                names,
+                f"{' and '.join(names)} both fill the {slot.name} slot, which accepts only one trick. Remove one.",
             )
     for trick in tricks:
         if not isinstance(trick.needs, Set):
-            raise _error_in([trick.name], f"{trick.name}: `needs` must be a property that gives a set of names.")
+            raise _error_in([trick.name], f"{trick.name}: `needs` must be a property that returns a set of names.")
         for need in trick.needs - ON_REQUEST - {*KEYWORDS}:
             raise _error_in([trick.name], f"{trick.name}: {unknown('need', need, ON_REQUEST)}")
         others = tuple(other for other in tricks if other is not trick)
         if reason := trick.clash(others):
-            rivals = [other.name for other in others if conflict(trick, other)]
-            raise _error_in([trick.name, *rivals], f"{trick.name} does not fit this recipe: {reason}")
+            conflicting = [other.name for other in others if conflict(trick, other)]
+            raise _error_in([trick.name, *conflicting], f"{trick.name} does not fit this recipe: {reason}")
 
 
 def _error_in(trick_names: list[str], message: str) -> InputError:

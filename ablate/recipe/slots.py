@@ -1,4 +1,4 @@
-"""The slots, in the order in which they act. A trick subclasses the slot, or the few slots, that it fills."""
+"""The slots, in the order in which they are applied. A trick subclasses each slot that it fills."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ class SamplerLag(Trick):
 
     @abstractmethod
     def lags(self, step: int) -> bool:
-        """Whether this step samples from the same weights as the step before. Steps count from 1."""
+        """Whether this step samples from the same weights as the previous step. Steps count from 1."""
 
 
 class RewardTransform(Trick):
     @abstractmethod
     def transform(self, inputs: Inputs) -> Tensor:
-        """[B] rewards in place of the raw scores."""
+        """[B] rewards that replace the raw scores."""
 
 
 class RewardTerm(Trick):
@@ -40,32 +40,32 @@ class RewardTerm(Trick):
 class GroupFilter(Trick):
     @abstractmethod
     def accept(self, inputs: Inputs) -> Tensor:
-        """[B] bool, the same for all of a group. `inputs.rewards` holds the raw scores."""
+        """[B] bool, with the same value for every response in a group. `inputs.rewards` holds the raw scores."""
 
     @abstractmethod
     def round_budget(self) -> int:
-        """How many rounds of sampling one step may take to fill its batch."""
+        """The maximum number of sampling rounds that one step may use to fill its batch."""
 
 
 class TokenReward(Trick):
     @abstractmethod
     def token_reward(self, inputs: Inputs) -> Tensor:
-        """[B, T] rewards for single tokens, beside the response's own."""
+        """[B, T] per-token rewards, in addition to the response-level reward."""
 
 
 class Baseline(Trick):
     centres_groups: ClassVar[bool] = False
     """Whether a group of equal rewards gets advantages of exactly 0."""
     cancels_shift: ClassVar[bool] = False
-    """Whether adding a constant to every reward changes nothing."""
+    """Whether adding a constant to every reward leaves the advantages unchanged."""
 
     @abstractmethod
     def subtract(self, inputs: Inputs) -> Tensor:
-        """[B] rewards minus their baseline, or [B, T] where it differs by token."""
+        """[B] rewards minus their baseline, or [B, T] if the baseline differs per token."""
 
 
 class Critic(Baseline):
-    """A baseline from a learned value model, whose predictions before the step's updates are `inputs.values`."""
+    """A baseline from a learned value model. `inputs.values` holds its predictions from before the step's updates."""
 
     @property
     def needs(self) -> frozenset[str]:
@@ -80,25 +80,26 @@ class Critic(Baseline):
         """[B, T] losses, from the current `values`, the `old_values` and the targets in `returns`."""
 
     def warmup_steps(self) -> int:
-        """How many of the first steps train the critic alone."""
+        """The number of initial steps that train only the critic."""
         return 0
 
 
 class Scale(Trick):
     cancels_factor: ClassVar[bool] = False
-    """Whether multiplying every reward by a constant changes nothing, apart from an epsilon."""
+    """Whether multiplying every reward by a constant leaves the advantages unchanged, up to an epsilon."""
     cancels_shift: ClassVar[bool] = False
 
     @abstractmethod
     def rescale(self, advantages: Tensor, inputs: Inputs) -> Tensor:
-        """[B, T] advantages on a new scale."""
+        """[B, T] rescaled advantages."""
 
 
 class TokenMask(Trick):
     changes_denominator: ClassVar[bool]
-    """Whether the dropped tokens leave the loss altogether, and the count that the aggregation divides by.
+    """Whether dropped tokens are removed from every loss term and from the aggregation's denominator.
 
-    If not, they leave only the surrogate, and the trick chooses among the tokens that the other kind has left.
+    If false, they are removed only from the surrogate, and the trick selects among the tokens that remain after the
+    masks that do change the denominator.
     """
 
     @abstractmethod
@@ -111,12 +112,12 @@ class TokenMask(Trick):
 
 
 class OffPolicy(Trick):
-    """A trick that changes nothing while the policy is the one that sampled."""
+    """A trick that has no effect on an on-policy update, where the policy is still the one that sampled."""
 
     def idle(self, workload: Workload) -> str | None:
         if workload.updates > 1:
             return None
-        return "with one update a rollout the ratio is always 1. Raise train.minibatches or train.epochs."
+        return "with one update per rollout, the importance ratio is always 1. Raise train.minibatches or train.epochs."
 
 
 class Ratio(Trick):
@@ -126,26 +127,26 @@ class Ratio(Trick):
 
 
 class Surrogate(Trick):
-    """Takes the place of PPO's clipped objective."""
+    """Replaces PPO's clipped objective."""
 
     uses_clip_bounds: ClassVar[bool]
 
     @abstractmethod
     def token_loss(self, ratio: Tensor, bounds: tuple[float, float], inputs: Inputs) -> Tensor:
-        """[B, T] losses. `bounds` holds the least and the greatest unclipped ratio."""
+        """[B, T] losses. `bounds` holds the lower and upper clip bounds of the ratio."""
 
 
 class _ClipBound(OffPolicy):
     def clash(self, others: tuple[Trick, ...]) -> str | None:
         for other in others:
             if isinstance(other, Surrogate) and not other.uses_clip_bounds:
-                return f"it sets a clip bound, and {other.name} has none."
+                return f"it sets a clip bound, but {other.name} does not use clip bounds."
         return None
 
     def redundant(self, others: tuple[Trick, ...]) -> str | None:
         low = self.least_ratio() if isinstance(self, LowerClip) else DEFAULT_BOUNDS[0]
         high = self.greatest_ratio() if isinstance(self, UpperClip) else DEFAULT_BOUNDS[1]
-        return "it sets the bound that applies without it." if (low, high) == DEFAULT_BOUNDS else None
+        return "it sets the clip bound to its default value." if (low, high) == DEFAULT_BOUNDS else None
 
 
 class LowerClip(_ClipBound):
@@ -188,25 +189,25 @@ class Slot:
     name: str
     takes_several: bool
     measures: str
-    """What the metric of a trick in this slot is the share of."""
+    """The metric of a trick in this slot is "the share of" this text."""
 
 
 SLOTS = (
-    Slot(SamplerLag, "sampler lag", False, "steps that sampled from old weights"),
+    Slot(SamplerLag, "sampler lag", False, "steps that sampled from stale weights"),
     Slot(RewardTransform, "reward transform", False, "responses whose reward it changed"),
     Slot(RewardTerm, "reward term", True, "responses whose reward it changed"),
     Slot(GroupFilter, "group filter", True, "sampled groups that it dropped"),
-    Slot(TokenReward, "token reward", True, "tokens with a reward other than 0"),
+    Slot(TokenReward, "token reward", True, "tokens with a nonzero token reward"),
     Slot(Baseline, "baseline", False, "responses whose advantage it changed"),
     Slot(Scale, "scale", False, "responses whose advantage it changed"),
     Slot(TokenMask, "token mask", True, "tokens that it dropped"),
-    Slot(Ratio, "ratio", False, "tokens with an advantage whose ratio it changed by more than 0.1%"),
-    Slot(LowerClip, "lower clip bound", False, "tokens that only one of this bound and 0.8 would clip"),
-    Slot(UpperClip, "upper clip bound", False, "tokens that only one of this bound and 1.2 would clip"),
+    Slot(Ratio, "ratio", False, "nonzero-advantage tokens whose ratio it changed by more than 0.1%"),
+    Slot(LowerClip, "lower clip bound", False, "tokens clipped by this bound or by the default 0.8, but not by both"),
+    Slot(UpperClip, "upper clip bound", False, "tokens clipped by this bound or by the default 1.2, but not by both"),
     Slot(Surrogate, "surrogate", False, "tokens whose gradient differs from PPO's by more than 0.1%"),
     Slot(Correction, "correction", True, "tokens whose loss it changed by more than 0.1%"),
-    Slot(TokenPenalty, "token penalty", True, "tokens with a penalty that has a gradient and is not 0"),
-    Slot(Aggregation, "aggregation", False, "tokens whose weight differs from the sequence-level one"),
+    Slot(TokenPenalty, "token penalty", True, "tokens with a nonzero penalty that has a gradient"),
+    Slot(Aggregation, "aggregation", False, "tokens whose weight differs from their sequence-level weight"),
 )
 
 

@@ -1,4 +1,4 @@
-"""Means that do not depend on how a batch was split."""
+"""Accumulate metric means that do not depend on how a batch is split."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ class Tally:
         return total
 
     def add(self, name: str, values: Tensor, where: Tensor | None = None) -> None:
-        chosen = values.detach() if where is None else values.detach()[where]
-        self._sums[name] += chosen.double().sum().item()
-        self._counts[name] += chosen.numel()
+        selected = values.detach() if where is None else values.detach()[where]
+        self._sums[name] += selected.double().sum().item()
+        self._counts[name] += selected.numel()
 
     def note(self, name: str, value: float) -> None:
         self._sums[name] += value

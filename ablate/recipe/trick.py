@@ -1,4 +1,4 @@
-"""What every trick has, whichever slot it fills."""
+"""The base class of all tricks, whichever slot they fill."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, get_origin
@@ -10,14 +10,14 @@ from ablate.values import Value
 
 @dataclass(frozen=True)
 class Workload:
-    """The facts about a run that decide whether a trick can work in it."""
+    """The settings of a run that determine whether a trick can work in it."""
 
     group_size: int
     max_tokens: int
     updates: int
-    """In one step."""
+    """Optimizer updates per step."""
     responses: int
-    """In one step."""
+    """Responses per step."""
     steps: int
     reward_weights: tuple[float, ...] = (1.0,)
 
@@ -28,55 +28,61 @@ class Trick(Value):
     name: ClassVar[str]
     compares_within_groups: ClassVar[bool] = False
     needs_advantage: ClassVar[bool] = False
-    """For a ratio, surrogate or correction: at an advantage of 0, neither its loss nor its notes depend on `logp`."""
+    """For a ratio, surrogate or correction: whether its loss and metrics ignore `logp` where the advantage is 0."""
 
     @model_validator(mode="before")
     @classmethod
-    def _lists_as_tuples(cls, given: Any) -> Any:
+    def _lists_as_tuples(cls, fields: Any) -> Any:
         """YAML and JSON have no tuples."""
-        if not isinstance(given, dict):
-            return given
-        tuples = {key for key, info in cls.model_fields.items() if get_origin(info.annotation) is tuple}
-        return {key: tuple(x) if key in tuples and isinstance(x, list) else x for key, x in given.items()}
+        if not isinstance(fields, dict):
+            return fields
+        tuple_fields = {key for key, info in cls.model_fields.items() if get_origin(info.annotation) is tuple}
+        return {key: tuple(x) if key in tuple_fields and isinstance(x, list) else x for key, x in fields.items()}
 
     @property
     def needs(self) -> frozenset[str]:
-        """The costly inputs that this trick reads, which a trainer computes only on request."""
+        """The expensive inputs that this trick reads. A trainer computes them only if a trick lists them here."""
         return frozenset()
 
     @property
     def metric(self) -> str:
-        """The share of responses or tokens on which the trick acted. Its slot says what that means."""
+        """The name of the metric for the share of responses or tokens that the trick affected, as its slot defines."""
         return f"trick/{self.name}"
 
     def clash(self, others: "tuple[Trick, ...]") -> str | None:
-        """Why this trick makes no sense beside `others`, if it does not."""
+        """The reason why this trick cannot be combined with `others`, or None."""
         return None
 
     def caution(self, others: "tuple[Trick, ...]") -> str | None:
-        """Why this trick, beside just `others`, may not do what its name suggests. The plan shows it as a trap."""
+        """The reason why this trick may not do what its name suggests when combined with exactly `others`, or None.
+
+        The plan shows it as a trap.
+        """
         return None
 
     def redundant(self, others: "tuple[Trick, ...]") -> str | None:
-        """Why the updates would be the same without this trick, if they would."""
+        """The reason why the updates would be the same without this trick, or None."""
         return None
 
     def misfit(self, workload: Workload) -> str | None:
-        """Why this trick cannot run on `workload`, if it cannot."""
+        """The reason why this trick cannot run on `workload`, or None."""
         if self.compares_within_groups and workload.group_size < 2:
             return "it compares the responses to one prompt, so rollout.group_size must be at least 2."
         return None
 
     def idle(self, workload: Workload) -> str | None:
-        """Why this trick would run on `workload` but never act, if that is known beforehand."""
+        """The reason why this trick would never have an effect on `workload`, if that is known in advance, or None."""
         return None
 
     def first_state(self) -> dict[str, float]:
-        """What the trick carries from step to step. It reads it as `inputs.state[self.name]`. Checkpoints hold it."""
+        """The initial state that the trick carries from step to step.
+
+        The trick reads it as `inputs.state[self.name]`, and checkpoints save it.
+        """
         return {}
 
     def next_state(self, state: dict[str, float], metrics: dict[str, float]) -> dict[str, float]:
-        """The state after a step with these metrics, which are the same on every rank."""
+        """The state after a step. `metrics` are that step's metrics, which are the same on every rank."""
         return state
 
     def to_spec(self) -> dict[str, dict[str, Any]]:

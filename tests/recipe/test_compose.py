@@ -31,7 +31,7 @@ class Narrow(slots.LowerClip, slots.UpperClip):
         (["clip_higher", Narrow()], "narrow and clip_higher both fill the upper clip bound slot"),
         (["group_std"], "group_std .* Add group_mean"),
         (["group_std", "batch_mean"], "group_std .* Replace batch_mean"),
-        (["clip_higher", "no_clip"], "clip_higher .* no_clip has none"),
+        (["clip_higher", "no_clip"], "clip_higher .* no_clip does not use clip bounds"),
         (["kl_loss", {"kl_loss": {"coef": 1}}], "kl_loss is listed twice"),
         (["clip_hihger"], "Did you mean 'clip_higher'"),
         ([{"clip_higher": {"hihg": 1}}], "Did you mean 'high'"),
@@ -39,11 +39,11 @@ class Narrow(slots.LowerClip, slots.UpperClip):
         ([{"clip_higher": {"high": True}}], "high: should be a valid number"),
         ([{"clip_higher": {"high": math.nan}}], "high: should be a finite number"),
         ([{"clip_higher": {"high": -1}}], "high: should be greater than 0"),
-        ([{"clip_higher": 0.3}], "parameters are a mapping"),
+        ([{"clip_higher": 0.3}], "parameters must be a mapping"),
         ([{"kl_loss": {"estimator": "ful"}}], "Did you mean 'full'"),
         ([{"reward_scale": {"low": 1, "high": 0}}], "must be less than high"),
         ([{"dapo": {"high": 1}}], "dapo is a named recipe"),
-        ([3], "a trick is a name or"),
+        ([3], "a trick must be a name or"),
     ],
 )
 def test_refusals_name_the_cause(tricks, message):

@@ -145,7 +145,7 @@ def test_mistakes_that_would_give_wrong_numbers_are_refused_or_show_as_never_act
     [
         (plugin("bonus") + "    def needs(self): ...", "must be a property"),
         (plugin("bonus") + "    @property\n    def needs(self): return {'ref_logprob'}", "Did you mean 'ref_logp'"),
-        (plugin("bonus", head="from library.sizes import SIZE"), "imports the folder library beside it"),
+        (plugin("bonus", head="from library.sizes import SIZE"), "imports the sibling folder library"),
     ],
 )
 def test_what_would_go_wrong_later_is_refused_in_the_plan(tmp_path, source, message):

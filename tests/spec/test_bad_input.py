@@ -41,7 +41,7 @@ BOMB = "a: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n
         ("base:\n  data.eval: sweep.yaml", "5: base.data.eval", "no question column"),
         ("base:\n  data.train: {task: puzle}", "5: base.data.train", "Did you mean 'puzzle'"),
         ("base:\n  data.train.size: 99", "5: base.data.train.size", "from 3 to 12"),
-        ("base:\n  data.template: none", "5: base.data.template", "must hold {question}"),
+        ("base:\n  data.template: none", "5: base.data.template", "must contain {question}"),
         ("across:\n  kind: [base, alined]", "5: across.kind", "Did you mean 'aligned'"),
         ("across:\n  dificulty: [easy]", "5: across.dificulty", "Did you mean 'difficulty'"),
         ("across:\n  train.lr: [1e-3, 0.001]", "5: across.train.lr", "a value is repeated"),

@@ -1,6 +1,6 @@
-"""Sets `ablate plan`'s estimate of GPU memory beside what nvidia-smi shows, on an otherwise idle GPU.
+"""Compare the GPU memory estimate of `ablate plan` with what nvidia-smi measures, on an otherwise idle GPU.
 
-The model has Qwen3-1.7B's shape and random weights, so every response runs to the limit.
+The model has the shape of Qwen3-1.7B and random weights, so every response reaches the token limit.
 """
 
 import json
@@ -41,24 +41,24 @@ LAYOUTS = (
     ["train.activation_checkpointing=true", "recipe=grpo"],
     ["train.activation_checkpointing=true", "train.offload=true"],
 )
-WATCH = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=50"]
+MONITOR_COMMAND = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=50"]
 
 
 def ablate(folder: Path, command: str, layout: list[str]) -> dict:
     arguments = [sys.executable, "-m", "ablate", command, str(folder / "sweep.yaml"), f"model.path={folder / 'model'}"]
-    done = subprocess.run([*arguments, *layout, "--out", str(folder / "runs"), "--json"], stdout=subprocess.PIPE)
-    done.check_returncode()
-    return json.loads(done.stdout)
+    process = subprocess.run([*arguments, *layout, "--out", str(folder / "runs"), "--json"], stdout=subprocess.PIPE)
+    process.check_returncode()
+    return json.loads(process.stdout)
 
 
 def measure(folder: Path, layout: list[str]) -> None:
     estimate = ablate(folder, "plan", layout)["estimate"]["gpu_gib"]
-    with tempfile.TemporaryFile("w+") as readings, subprocess.Popen(WATCH, stdout=readings) as watch:
+    with tempfile.TemporaryFile("w+") as readings, subprocess.Popen(MONITOR_COMMAND, stdout=readings) as monitor:
         try:
             ablate(folder, "run", layout)
         finally:
-            watch.terminate()
-        watch.wait()
+            monitor.terminate()
+        monitor.wait()
         readings.seek(0)
         peak = max(map(int, readings.read().split())) / 1024
     print(f"{' '.join(layout) or 'defaults'}: estimated {estimate:.1f} GiB, measured {peak:.1f} GiB", flush=True)
@@ -66,10 +66,10 @@ def measure(folder: Path, layout: list[str]) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        home = Path(scratch)
-        AutoModelForCausalLM.from_config(SHAPE, dtype=torch.bfloat16).save_pretrained(home / "model")
+        folder = Path(scratch)
+        AutoModelForCausalLM.from_config(SHAPE, dtype=torch.bfloat16).save_pretrained(folder / "model")
         for file in (lab.WEIGHTS / "qwen3-small-base").glob("tokenizer*"):
-            shutil.copy(file, home / "model")
-        (home / "sweep.yaml").write_text(json.dumps(SWEEP))
-        for each in LAYOUTS:
-            measure(home, each)
+            shutil.copy(file, folder / "model")
+        (folder / "sweep.yaml").write_text(json.dumps(SWEEP))
+        for layout in LAYOUTS:
+            measure(folder, layout)

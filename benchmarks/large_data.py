@@ -1,7 +1,7 @@
-"""How long a Parquet file of verl's rows takes to be ready for training, and how much memory that takes.
+"""Measure the time and memory needed to make a Parquet file in verl's format ready for training.
 
-Ready means read, checked, free of repeats, split from evaluation and checked for overlong prompts. The whole command is
-timed too, with one tiny step. Usage: python benchmarks/large_data.py [ROWS...]
+Ready means read, validated, deduplicated, split from the evaluation data and checked for overlong prompts. The whole
+command is also timed, with one tiny training step. Usage: python benchmarks/large_data.py [ROWS...]
 """
 
 import json
@@ -68,7 +68,7 @@ def write_rows(path: Path, count: int) -> None:
 
 
 def whole_command(folder: Path) -> tuple[float, float]:
-    """Seconds, and the most GiB that all its processes held together, with shared pages counted once."""
+    """Return the seconds taken and the peak GiB of all the command's processes, with shared pages counted once."""
     start, peak = time.perf_counter(), 0
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with psutil.Popen([sys.executable, "-m", "ablate", "run", "sweep.yaml"], cwd=folder, **quiet) as process:

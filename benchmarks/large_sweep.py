@@ -1,4 +1,4 @@
-"""Times the report of 1,056 made-up runs of 500 steps, and two plans of about 10,000 runs. Give it an empty folder."""
+"""Time the report of 1,056 synthetic 500-step runs, and two plans of about 10,000 runs. Pass an empty folder."""
 
 import json
 import os
@@ -24,7 +24,7 @@ SWEEP = {
     "margin": 0.05,
 }
 MANY_ARMS = SWEEP | {"design": {"factorial": TRICKS.split()[:7]}, "seeds": 10}
-FACTS = {"git": {}, "versions": {}, "hardware": {"cpu": "none", "gpu": None, "system": "none"}}
+PROVENANCE = {"git": {}, "versions": {}, "hardware": {"cpu": "none", "gpu": None, "system": "none"}}
 
 
 def store(spec: Path, out: Path) -> None:
@@ -33,23 +33,23 @@ def store(spec: Path, out: Path) -> None:
     effects = {id(variant): rng.normal(0, 0.04) for variant in manifest.variants}
     for variant, _, run_id in manifest.runs():
         names = [*metrics.TRAINING, *(key.replace("tricks.", "trick/") for key in variant.config if "tricks." in key)]
-        top, rows = 0.5 + effects[id(variant)] + rng.normal(0, 0.02), []
+        final_gain, rows = 0.5 + effects[id(variant)] + rng.normal(0, 0.02), []
         for step, values in enumerate(rng.uniform(0.4, 0.6, (501, len(names))).tolist()):
             row = dict(zip(names, values, strict=True)) | {"tokens/total": 2000 * step, "grader/errors": 0}
             row["grader/timeouts"] = 0
             if step in variant.evaluation_steps:
-                row["eval/accuracy"] = 0.2 + top * (1 - np.exp(-step / 150)) + rng.normal(0, 0.01)
+                row["eval/accuracy"] = 0.2 + final_gain * (1 - np.exp(-step / 150)) + rng.normal(0, 0.01)
             rows.append({"step": step, "time": time.time(), "metrics": row})
         tokens = [[id_, f" word{id_}", int(rng.integers(1, 99))] for id_ in range(100)]
-        overruns = dict.fromkeys(("rewarded", "unrewarded"), {"count": 9, "repeating": 2})  # noqa: RUF024
-        counts = {"probabilities": rng.integers(1000, 2000, 10).tolist(), "truncated": overruns}
+        truncations = dict.fromkeys(("rewarded", "unrewarded"), {"count": 9, "repeating": 2})  # noqa: RUF024
+        counts = {"probabilities": rng.integers(1000, 2000, 10).tolist(), "truncated": truncations}
         response = {"answer": "1", "response": "word " * 2000, "score": 1.0, "truncated": False}
         folder = RunFolder(out, run_id)
         with folder.claim():
             folder.append("metrics", rows)
             folder.append("responses", [{"question": f"Question {n}", **response} for n in range(4)])
             folder.write("diagnostics", {"clipped": {"upper": tokens, "lower": tokens}, **counts})
-            folder.write("provenance", FACTS)
+            folder.write("provenance", PROVENANCE)
             folder.end(Outcome("finished"))
 
 
@@ -63,12 +63,14 @@ def timed(title: str, *arguments: object) -> None:
 
 
 if __name__ == "__main__":
-    home = Path(sys.argv[1])
-    home.mkdir(parents=True, exist_ok=True)
-    (home / "large.yaml").write_text(json.dumps(SWEEP))
-    (home / "many_arms.yaml").write_text(json.dumps(MANY_ARMS))
-    if not (home / "runs").exists():
-        store(home / "large.yaml", home / "runs")
-    timed("Report of 1,056 runs", "report", "--out", home / "runs")
-    timed("Plan of 96 arms and cells x 105 seeds", "plan", home / "large.yaml", "--seeds", 105, "--out", home / "new")
-    timed("Plan of 1,024 arms and cells x 10 seeds", "plan", home / "many_arms.yaml", "--out", home / "new")
+    folder = Path(sys.argv[1])
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "large.yaml").write_text(json.dumps(SWEEP))
+    (folder / "many_arms.yaml").write_text(json.dumps(MANY_ARMS))
+    if not (folder / "runs").exists():
+        store(folder / "large.yaml", folder / "runs")
+    timed("Report of 1,056 runs", "report", "--out", folder / "runs")
+    timed(
+        "Plan of 96 arms and cells x 105 seeds", "plan", folder / "large.yaml", "--seeds", 105, "--out", folder / "new"
+    )
+    timed("Plan of 1,024 arms and cells x 10 seeds", "plan", folder / "many_arms.yaml", "--out", folder / "new")

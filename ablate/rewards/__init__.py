@@ -1,1 +1,1 @@
-"""Scores responses. Each reward runs in a process of its own, which can be killed."""
+"""Scores responses. Each reward runs in its own process, so that it can be killed."""

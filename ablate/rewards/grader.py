@@ -12,11 +12,11 @@ from ablate.rewards.marks import FORMATTED, Fault, Mark
 from ablate.rewards.process import Groups, RewardProcess
 from ablate.terminal import tell
 
-FAULTS_LOGGED = 100
+MAX_FAULTS_LOGGED = 100
 
 
 class RewardError(RuntimeError):
-    """So many responses could not be scored that a result would mean nothing."""
+    """Too many responses could not be scored for the result to be meaningful."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Grade:
     parts: tuple[float, ...]
     """Each reward's score times its weight."""
     details: dict[str, float] = field(default_factory=dict)
-    """By the name of their metric."""
+    """Per-reward scores and extra values, keyed by metric name."""
     fault: Fault | None = None
     message: str = ""
 
@@ -34,7 +34,7 @@ class Grade:
 
 
 class Grader:
-    """Close it to end the rewards' processes."""
+    """Grades responses with a list of rewards. Call `close` to stop the reward processes."""
 
     def __init__(self, rewards: Sequence[Reward] = DEFAULT_REWARDS, threads: int = 1) -> None:
         self._rewards = rewards
@@ -44,21 +44,24 @@ class Grader:
         self._logged = 0
 
     def for_evaluation(self, rewards: Sequence[Reward]) -> "Grader":
-        """It shares this one's processes. As in verl, a function's `acc` counts in place of its `score`."""
-        other = Grader(rewards, self._threads)
-        other._processes, other._prefers_accuracy = self._processes, True
-        return other
+        """Return a grader that shares this grader's processes.
 
-    def grade(self, groups: Groups, tolerated: float = math.inf) -> list[list[Grade]]:
-        """Raises a `RewardError` as soon as one reward has more than `tolerated` faults."""
-        columns = [iter(self._marks(reward, groups, tolerated)) for reward in self._rewards]
+        As in verl, it uses a function's `acc`, if there is one, instead of its `score`.
+        """
+        grader = Grader(rewards, self._threads)
+        grader._processes, grader._prefers_accuracy = self._processes, True
+        return grader
+
+    def grade(self, groups: Groups, max_faults: float = math.inf) -> list[list[Grade]]:
+        """Raises a `RewardError` as soon as one reward has more than `max_faults` faults."""
+        columns = [iter(self._marks(reward, groups, max_faults)) for reward in self._rewards]
         return [self._combine([list(islice(column, len(group))) for column in columns]) for group in groups]
 
     def close(self) -> None:
         for process in self._processes.values():
             process.close()
 
-    def _marks(self, reward: Reward, groups: Groups, tolerated: float) -> list[Mark]:
+    def _marks(self, reward: Reward, groups: Groups, max_faults: float) -> list[Mark]:
         key = reward.model_dump_json(exclude={"name", "weight"})
         marks, faults = [], []
         for mark in self._processes.setdefault(key, RewardProcess(reward, self._threads)).marks(groups):
@@ -66,19 +69,22 @@ class Grader:
             if mark.fault:
                 faults.append(f"{reward.label}: {mark.message}")
                 self._logged += 1
-                if self._logged <= FAULTS_LOGGED and faults[-1] not in faults[-2:-1]:
+                if self._logged <= MAX_FAULTS_LOGGED and faults[-1] not in faults[-2:-1]:
                     tell(f"reward {mark.fault} in {faults[-1]}")
-                if len(faults) > tolerated:
-                    raise too_many(faults, len(marks))
+                if len(faults) > max_faults:
+                    raise too_many_faults(faults, len(marks))
         return marks
 
     def _combine(self, columns: list[list[Mark]]) -> list[Grade]:
-        """For one group. A fault gets 0, or the group's lowest score if that is less, so that it never pays."""
+        """Combine the rewards' marks for one group.
+
+        A fault scores 0, or the group's lowest score if that is lower, so causing a fault is never an advantage.
+        """
         weighted = []
         for reward, marks in zip(self._rewards, columns, strict=True):
             scores = [mark.extras.get("acc", mark.score) if self._prefers_accuracy else mark.score for mark in marks]
-            own = [reward.weight * (score or 0.0) for score in scores]
-            weighted.append([min(0.0, *own) if mark.fault else part for mark, part in zip(marks, own, strict=True)])
+            parts = [reward.weight * (score or 0.0) for score in scores]
+            weighted.append([min(0.0, *parts) if mark.fault else part for mark, part in zip(marks, parts, strict=True)])
         return list(map(self._grade, zip(*weighted, strict=True), zip(*columns, strict=True)))
 
     def _grade(self, parts: tuple[float, ...], marks: tuple[Mark, ...]) -> Grade:
@@ -97,21 +103,24 @@ class Grader:
 
 
 def tolerance(share: float, responses: int, group_size: int) -> float:
-    """How many faults a batch may have. One bad problem alone never ends a run, and a batch of nothing else does."""
+    """The number of faults allowed in a batch.
+
+    Unless `share` is 1, a batch of only faults stops the run. A single bad problem in a larger batch never does.
+    """
     return responses if share == 1 else min(max(share * responses, group_size), responses - 1)
 
 
-def too_many(faults: list[str], responses: int) -> RewardError:
+def too_many_faults(faults: list[str], responses: int) -> RewardError:
     return RewardError(
         f"{len(faults)} of {responses} responses could not be scored, which is more than train.max_reward_errors "
-        f"allows. The first: {faults[0]}"
+        f"allows. First fault: {faults[0]}"
     )
 
 
 def mean_details(grades: Iterable[Grade]) -> dict[str, float]:
-    """Each over the responses that have it."""
+    """Average each detail over the responses that have it."""
     values = defaultdict(list)
     for grade in grades:
         for name, value in grade.details.items():
             values[name].append(value)
-    return {name: fmean(each) for name, each in values.items()}
+    return {name: fmean(detail_values) for name, detail_values in values.items()}

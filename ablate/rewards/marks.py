@@ -1,4 +1,4 @@
-"""What a reward is given, and what it gives back."""
+"""The input and output types of a reward."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,15 +16,15 @@ class Attempt:
     response: str
     ids: tuple[int, ...] = ()
     step: int = 0
-    """How many steps the policy has made."""
+    """Training steps completed so far."""
 
 
 @dataclass(frozen=True)
 class Mark:
-    """One reward's word on one response."""
+    """One reward's result for one response."""
 
     score: float | None
-    """None after a fault, or where the reward does not apply."""
+    """None after a fault, or if the reward does not apply to this response."""
     extras: dict[str, float] = field(default_factory=dict)
     fault: Fault | None = None
     message: str = ""
@@ -33,17 +33,17 @@ class Mark:
 @dataclass(frozen=True)
 class Scorer:
     score: Callable[[list[Attempt]], list[Mark]]
-    at_once: int | None = 1
-    """How many attempts it takes in one call. None is a whole batch."""
+    batch_size: int | None = 1
+    """The number of attempts that `score` takes per call. None means the whole batch."""
 
 
 def one_by_one(score: Callable[[Attempt], Mark]) -> Scorer:
     return Scorer(lambda attempts: list(map(score, attempts)))
 
 
-def failure(error: BaseException, place: str = "") -> Mark:
-    return Mark(None, fault="error", message=f"{type(error).__name__}: {' '.join(str(error).split()):.300}{place}")
+def failure(error: BaseException, location: str = "") -> Mark:
+    return Mark(None, fault="error", message=f"{type(error).__name__}: {' '.join(str(error).split()):.300}{location}")
 
 
 def timeout(seconds: float) -> Mark:
-    return Mark(None, fault="timeout", message=f"no result in {seconds:g} s (its `seconds`)")
+    return Mark(None, fault="timeout", message=f"no result in {seconds:g} s (the reward's `seconds` limit)")

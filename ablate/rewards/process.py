@@ -1,4 +1,4 @@
-"""Looks after the process of one reward: starts it, limits its time, and replaces it when it dies."""
+"""Manages one reward's process: starts it, enforces its time limit, and restarts it when it dies."""
 
 import os
 import signal
@@ -16,7 +16,7 @@ from ablate.rewards.worker import is_built_in
 from ablate.tasks import arithmetic, puzzle
 
 CHECKS = {"puzzle": puzzle.is_solved, "arithmetic": arithmetic.is_solved}
-SECONDS_TO_LOAD = 600
+LOAD_TIMEOUT_SECONDS = 600
 Groups = Sequence[Sequence[Attempt]]
 
 
@@ -25,27 +25,27 @@ class RewardProcess:
         self._reward = reward
         self._threads = threads
         self._process: subprocess.Popen[bytes] | None = None
-        self._at_once: int | None = 1
+        self._batch_size: int | None = 1
 
     def marks(self, groups: Groups) -> Iterator[Mark]:
-        """One for each attempt, in order. They come as they are made, so the caller can give up early."""
-        for _, alike in groupby(groups, key=lambda group: group[0].problem.task):
-            yield from self._marks(list(alike))
+        """Yield one mark per attempt, in order, as soon as each is ready, so that the caller can stop early."""
+        for _, same_task_groups in groupby(groups, key=lambda group: group[0].problem.task):
+            yield from self._marks(list(same_task_groups))
 
     def _marks(self, groups: Groups) -> Iterator[Mark]:
         attempts = [attempt for group in groups for attempt in group]
         if isinstance(self._reward, TaskReward) and (task := attempts[0].problem.task):
-            yield from (Mark(float(CHECKS[task](each.problem, each.response))) for each in attempts)
+            yield from (Mark(float(CHECKS[task](attempt.problem, attempt.response))) for attempt in attempts)
             return
         self.start()
-        if self._at_once:
-            for start in range(0, len(attempts), self._at_once):
-                yield from self._ask(attempts[start : start + self._at_once])
+        if self._batch_size:
+            for start in range(0, len(attempts), self._batch_size):
+                yield from self._score(attempts[start : start + self._batch_size])
             return
-        marks = self._ask(attempts)
+        marks = self._score(attempts)
         if len(groups) > 1 and all(mark.fault for mark in marks):
-            # One response may have spoilt the call. A group stays whole, since a function may compare within it.
-            yield from (mark for group in groups for mark in self._ask(list(group)))
+            # One response may have broken the call. Retry whole groups, because a function may compare within a group.
+            yield from (mark for group in groups for mark in self._score(list(group)))
         else:
             yield from marks
 
@@ -57,39 +57,39 @@ class RewardProcess:
         process = self._process = processes.start_module("ablate.rewards.worker")
         assert process.stdin
         assert process.stdout
-        self._orders = Connection(os.dup(process.stdin.fileno()), readable=False)
+        self._requests = Connection(os.dup(process.stdin.fileno()), readable=False)
         self._replies = Connection(os.dup(process.stdout.fileno()), writable=False)
         try:
-            self._orders.send((self._reward, self._threads))
-            is_ready = self._replies.poll(None if isinstance(self._reward, ModelReward) else SECONDS_TO_LOAD)
-            reply = self._replies.recv() if is_ready else f"it was still loading after {SECONDS_TO_LOAD} s."
+            self._requests.send((self._reward, self._threads))
+            is_ready = self._replies.poll(None if isinstance(self._reward, ModelReward) else LOAD_TIMEOUT_SECONDS)
+            reply = self._replies.recv() if is_ready else f"it was still loading after {LOAD_TIMEOUT_SECONDS} s."
         except (EOFError, OSError):
             reply = f"its process {processes.ending(self.close(patience=10))} while it was loading."
         if isinstance(reply, str):
             self.close()
             raise InputError(f"the reward {self._reward.label} cannot run: {reply}")
-        self._at_once = reply
+        self._batch_size = reply
 
     def close(self, patience: float = 0) -> int:
-        """Ends the process, and any that it started. Returns its exit code."""
+        """Stop the process and any processes that it started, and return its exit code."""
         if not (process := self._process):
             return 0
         self._process = None
-        self._orders.close()
+        self._requests.close()
         self._replies.close()
         exit_code = processes.stop(process, patience)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         return exit_code
 
-    def _ask(self, attempts: list[Attempt]) -> list[Mark]:
+    def _score(self, attempts: list[Attempt]) -> list[Mark]:
         self.start()
         seconds = self._reward.seconds
-        # Async calls time themselves, and need a moment to say so.
-        patience = None if is_built_in(self._reward) else seconds + 5 * ((self._at_once or 0) > 1)
+        # Async calls enforce their own timeout, and need extra time to report it.
+        wait_seconds = None if is_built_in(self._reward) else seconds + 5 * ((self._batch_size or 0) > 1)
         try:
-            self._orders.send(attempts)
-            if self._replies.poll(patience):
+            self._requests.send(attempts)
+            if self._replies.poll(wait_seconds):
                 marks: list[Mark] = self._replies.recv()
                 return marks
             self.close()

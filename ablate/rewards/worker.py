@@ -1,4 +1,4 @@
-"""The process in which one reward runs. It is sent the reward, and then lists of attempts."""
+"""The process that runs one reward. It receives the reward's config, and then lists of attempts to score."""
 
 import os
 import resource
@@ -17,16 +17,16 @@ MEMORY_LIMIT = 2 * 2**30
 
 
 def is_built_in(reward: Reward) -> bool:
-    """These have limits on CPU time, so that a busy machine cannot change a score, and on memory."""
+    """Built-in rewards have a memory limit, and are timed by CPU time so that a busy machine cannot change a score."""
     return not isinstance(reward, FunctionReward | ModelReward)
 
 
 def main() -> None:
     processes.die_with_parent()
-    orders, replies = Connection(os.dup(0), writable=False), Connection(os.dup(1), readable=False)
+    requests, replies = Connection(os.dup(0), writable=False), Connection(os.dup(1), readable=False)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # What a user's function prints goes to the log.
-    reward, threads = orders.recv()
+    reward, threads = requests.recv()
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     try:
         scorer = _scorer(reward)
@@ -35,13 +35,13 @@ def main() -> None:
         return
     if is_built_in(reward) and resource.getrlimit(resource.RLIMIT_DATA)[1] == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_LIMIT, MEMORY_LIMIT))
-    replies.send(scorer.at_once)
+    replies.send(scorer.batch_size)
     while True:
         try:
-            attempts = orders.recv()
+            attempts = requests.recv()
         except EOFError:
             return
-        signal.setitimer(signal.ITIMER_PROF, reward.seconds * is_built_in(reward))  # SIGPROF ends even C code.
+        signal.setitimer(signal.ITIMER_PROF, reward.seconds * is_built_in(reward))  # SIGPROF interrupts even C code.
         try:
             marks = scorer.score(attempts)
         except Exception as error:

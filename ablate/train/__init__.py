@@ -1,1 +1,1 @@
-"""The training path. It needs only torch, transformers and pydantic, and math-verify to grade maths."""
+"""The training code. It needs only torch, transformers and pydantic, plus math-verify to grade maths."""

@@ -1,7 +1,7 @@
-"""Save a run's state, and carry on from it.
+"""Save a run's training state, and resume from it.
 
-No generator's state is stored, because every random stream is named by its seed and step. The schedule is a function of
-the step too.
+No random generator state is saved, because every random stream is derived from the seed and the step. The learning rate
+schedule also depends only on the step.
 """
 
 import shutil
@@ -22,13 +22,13 @@ from ablate.train.protocols import Learner
 
 @dataclass
 class Position:
-    """All that a run carries from step to step, apart from its tensors."""
+    """The state that a run carries from step to step, apart from its tensors."""
 
     step: int = 0
     problems_drawn: int = 0
     tokens: int = 0
     sampler_agrees: bool = False
-    """Whether, in the last step, its log-probabilities were the learner's but for rounding."""
+    """Whether the sampler's log-probabilities matched the learner's, up to rounding, in the last step."""
     tricks: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
@@ -39,7 +39,7 @@ class Checkpointer:
     folder: RunFolder
     world: World
     checkpoints: Checkpoints | None
-    """None where there is no folder that every rank can reach."""
+    """None if there is no folder that every rank can access."""
 
     def save_if_due(self, position: Position) -> None:
         train = self.config.train
@@ -49,7 +49,7 @@ class Checkpointer:
         partial = self.checkpoints.partial
         with self.checkpoints.adding(position.step, train.keep_checkpoints) if self.world.leads else nullcontext():
             self.world.gather(None)
-            # As safetensors, because the default format is a pickle.
+            # Use safetensors, because the default format is a pickle.
             writer = dcp.HuggingFaceStorageWriter(str(partial / "tensors"), save_distributed=True)
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 dcp.save(self.learner.state(), storage_writer=writer)
@@ -64,17 +64,20 @@ class Checkpointer:
         if self.world.leads:
             self._restore_records(checkpoint)
         stored = files.read_json(checkpoint / "position.json") or {}
-        return Position(**{each.name: stored[each.name] for each in fields(Position)})
+        return Position(**{entry.name: stored[entry.name] for entry in fields(Position)})
 
     def _restore_records(self, checkpoint: Path) -> None:
-        """A shorter run's checkpoint may end with an evaluation that this run would not have made."""
+        """Restore the run's records, dropping evaluations that are not on this run's schedule.
+
+        The checkpoint may come from a shorter run, which evaluated at its own last step.
+        """
         scheduled = self.config.evaluation_steps()
         rows = {path.stem: files.read_lines(path) for path in checkpoint.glob("*.jsonl")}
         for row in rows["metrics"]:
             if row["step"] not in scheduled:
-                evaluation = ("eval/", "validation/", "time/eval")
-                row["metrics"] = {key: value for key, value in row["metrics"].items() if not key.startswith(evaluation)}
+                prefixes = ("eval/", "validation/", "time/eval")
+                row["metrics"] = {key: value for key, value in row["metrics"].items() if not key.startswith(prefixes)}
         kept_steps = {"evaluations": scheduled, "samples": [1, *scheduled], "responses": scheduled[-1:]}
-        for stream, found in rows.items():
-            kept = [row for row in found if stream not in kept_steps or row["step"] in kept_steps[stream]]
+        for stream, stream_rows in rows.items():
+            kept = [row for row in stream_rows if stream not in kept_steps or row["step"] in kept_steps[stream]]
             files.append_lines(self.folder.path / f"{stream}.jsonl", kept)

@@ -1,4 +1,4 @@
-"""What the arguments about tricks rest on: which tokens are clipped, how sure the policy is, and how it overruns."""
+"""Per-step diagnostics: which tokens are clipped, how confident the policy is, and how truncated responses end."""
 
 from collections import Counter
 from typing import Any
@@ -9,40 +9,47 @@ from ablate.train.rollouts.responder import Response
 from ablate.train.rollouts.tokenizer import Tokenizer
 from ablate.train.types import Batch, TokenIds
 
-LEAST_REPEATED = 20
+MIN_REPEATED_TOKENS = 20
 
 
 def diagnose(sampled: tuple[Response, ...], batch: Batch, tally: Tally, tokenizer: Tokenizer) -> dict[str, Any]:
-    """One step's counts."""
+    """Compute the diagnostic counts for one step."""
 
-    def commonest(ids: Counter[int]) -> list[tuple[int, str, int]]:
+    def most_common(ids: Counter[int]) -> list[tuple[int, str, int]]:
         ranked = sorted(ids, key=lambda id_: (-ids[id_], id_))[:TOKENS_KEPT]
         return [(id_, tokenizer.shown((id_,)), ids[id_]) for id_ in ranked]
 
     bins = (batch.old_logp[batch.mask].exp() * PROBABILITY_BINS).long().clamp(0, PROBABILITY_BINS - 1)
-    overruns = {name: {"count": 0, "repeating": 0} for name in OUTCOMES}
+    truncations = {name: {"count": 0, "repeating": 0} for name in OUTCOMES}
     for response in sampled:
         if response.completion.truncated:
-            own = overruns["rewarded" if response.grade.score > 0 else "unrewarded"]
-            own["count"] += 1
-            own["repeating"] += ends_in_repetition(response.completion.ids)
+            counts = truncations["rewarded" if response.grade.score > 0 else "unrewarded"]
+            counts["count"] += 1
+            counts["repeating"] += ends_in_repetition(response.completion.ids)
     return {
-        "clipped": {bound: commonest(tally.occurrences[f"clip/{bound}"]) for bound in BOUNDS},
+        "clipped": {bound: most_common(tally.occurrences[f"clip/{bound}"]) for bound in BOUNDS},
         "probabilities": bins.bincount(minlength=PROBABILITY_BINS).tolist(),
-        "truncated": overruns,
+        "truncated": truncations,
     }
 
 
 def as_metrics(diagnosis: dict[str, Any]) -> dict[str, float]:
-    overruns = diagnosis["truncated"]
-    return {f"repetition/{name}": own["repeating"] / own["count"] for name, own in overruns.items() if own["count"]}
+    truncations = diagnosis["truncated"]
+    return {
+        f"repetition/{name}": counts["repeating"] / counts["count"]
+        for name, counts in truncations.items()
+        if counts["count"]
+    }
 
 
 def ends_in_repetition(ids: TokenIds) -> bool:
-    """Whether the last 20 or more tokens are one block at least twice over. The last copy may be cut anywhere."""
+    """Whether the response ends with one block repeated at least twice, covering at least 20 tokens.
+
+    The last repeat may be incomplete.
+    """
     for period in range(1, len(ids) // 2 + 1):
         if ids[-1 - period] == ids[-1]:
-            span = max(period, LEAST_REPEATED - period)
+            span = max(period, MIN_REPEATED_TOKENS - period)
             if span + period <= len(ids) and ids[-span:] == ids[-span - period : -period]:
                 return True
     return False

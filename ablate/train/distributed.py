@@ -1,4 +1,4 @@
-"""The ranks of one run. Every rank runs the same loop on the same batches, and only shares out the heavy work."""
+"""The ranks of one run. Every rank runs the same loop on the same batches, and only the heavy work is split."""
 
 import ipaddress
 import os
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from ablate.config import RunConfig
 
 T = TypeVar("T")
-PATIENCE = timedelta(hours=6)  # One rank may sample for much longer than another. A dead rank is noticed sooner.
+TIMEOUT = timedelta(hours=6)  # One rank may sample for much longer than another. A dead rank is detected sooner.
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Rendezvous:
     host: str
     port: int
     listener: int | None
-    """Rank 0's listening socket. Left to itself, torch would listen on every interface."""
+    """Rank 0's listening socket. By default, torch would listen on every network interface."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class World:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank. No rank goes on before all have come here."""
+        """All-gather `value`, so that every rank gets every rank's value. This also acts as a barrier."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
@@ -52,17 +52,19 @@ def needs_process_group(config: RunConfig) -> bool:
     return config.train.sharded or config.rollout.engine == "vllm"
 
 
-def join(config: RunConfig, place: Rendezvous) -> World:
-    """Each rank sees one GPU at most, so its local rank is always 0."""
+def join(config: RunConfig, rendezvous: Rendezvous) -> World:
+    """Join the run's process group. Each rank sees at most one GPU, so its local rank is always 0."""
     size = config.train.ranks
-    if ipaddress.ip_address(place.host).is_loopback:
+    if ipaddress.ip_address(rendezvous.host).is_loopback:
         interface = "lo" if sys.platform == "linux" else "lo0"
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-    os.environ.update(RANK=str(place.rank), LOCAL_RANK="0", WORLD_SIZE=str(size))
-    os.environ.update(MASTER_ADDR=place.host, MASTER_PORT=str(place.port))
-    store = dist.TCPStore(place.host, place.port, size, place.rank == 0, PATIENCE, master_listen_fd=place.listener)
+    os.environ.update(RANK=str(rendezvous.rank), LOCAL_RANK="0", WORLD_SIZE=str(size))
+    os.environ.update(MASTER_ADDR=rendezvous.host, MASTER_PORT=str(rendezvous.port))
+    store = dist.TCPStore(
+        rendezvous.host, rendezvous.port, size, rendezvous.rank == 0, TIMEOUT, master_listen_fd=rendezvous.listener
+    )
     backend = "cpu:gloo,cuda:nccl" if config.train.device == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=PATIENCE, world_size=size, rank=place.rank, store=store)
-    return World(place.rank, size, config.rollout.tensor_parallel)
+    dist.init_process_group(backend, timeout=TIMEOUT, world_size=size, rank=rendezvous.rank, store=store)
+    return World(rendezvous.rank, size, config.rollout.tensor_parallel)

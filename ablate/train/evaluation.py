@@ -1,4 +1,4 @@
-"""Scores on problems that are never trained on."""
+"""Evaluate the policy on held-out problems."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ class Evaluator:
     folder: RunFolder
 
     def evaluate(self, step: int, *, last: bool) -> dict[str, float]:
-        """Record each question's scores, and at the last evaluation the responses too. Returns the metrics."""
+        """Record each question's scores and return the metrics. The last evaluation also records the responses."""
         by_set = {
             name: self._score("eval", index, name, problems, step, last)
             for index, (name, problems) in enumerate(self.dataset.eval.items())
@@ -37,13 +37,15 @@ class Evaluator:
             metrics |= {f"validation/{key}": value for key, value in scores.items()}
         return metrics
 
-    def _score(self, split: str, index: int, name: str, chosen: Problems, step: int, last: bool) -> dict[str, float]:
+    def _score(
+        self, split: str, index: int, name: str, problem_set: Problems, step: int, last: bool
+    ) -> dict[str, float]:
         settings = self.config.eval
         limit = settings.max_tokens or self.config.rollout.max_tokens
         sampling = Sampling(limit, settings.temperature, settings.top_k, settings.top_p)
         seed = derive_seed(self.seed, split, index, step)
         responder = replace(self.responder, grader=self.responder.grader.for_evaluation(settings.rewards))
-        problems = list(chosen)
+        problems = list(problem_set)
         groups = responder.respond(problems, settings.samples, sampling, seed, Stopwatch(), step)
         label = {"step": step, "split": split, "set": name}
         if step == 0:
@@ -52,20 +54,22 @@ class Evaluator:
         scores = [[response.grade.score for response in group] for group in groups]
         self.folder.append("evaluations", [{**label, "scores": scores}])
         if last:
-            self.folder.append("responses", ({**label, **each.to_record()} for group in groups for each in group))
+            self.folder.append(
+                "responses", ({**label, **response.to_record()} for group in groups for response in group)
+            )
         return summarise(groups)
 
 
 def combine(by_set: dict[str, dict[str, float]]) -> dict[str, float]:
-    """The unweighted means over the sets and, if there are several, each set's own values."""
+    """Return the unweighted mean of each metric over the sets, plus per-set values if there are several sets."""
     first, *others = by_set.values()
     metrics = {
         f"eval/{key}": fmean(scores[key] for scores in by_set.values())
         for key in first
-        if all(key in each for each in others)
+        if all(key in other for other in others)
     }
-    own = {f"eval/{name}/{key}": value for name, scores in by_set.items() for key, value in scores.items()}
-    return metrics | own if others else metrics
+    per_set = {f"eval/{name}/{key}": value for name, scores in by_set.items() for key, value in scores.items()}
+    return metrics | per_set if others else metrics
 
 
 def summarise(groups: Sequence[Group]) -> dict[str, float]:
@@ -75,7 +79,7 @@ def summarise(groups: Sequence[Group]) -> dict[str, float]:
     details = mean_details(response.grade for response in responses)
     return {
         "accuracy": fmean(response.grade.score for response in responses),
-        **{f"pass@{k}": fmean(best_of_k(each, k) for each in scores) for k in pass_at_ks(samples)},
+        **{f"pass@{k}": fmean(best_of_k(group_scores, k) for group_scores in scores) for k in pass_at_ks(samples)},
         "length": fmean(len(response.completion.ids) for response in responses),
         "truncated": fmean(response.completion.truncated for response in responses),
         "grader_errors": fmean(response.grade.fault == "error" for response in responses),
@@ -85,5 +89,5 @@ def summarise(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def best_of_k(scores: Sequence[float], k: int) -> float:
-    """The expected best of k of the samples, drawn without replacement. For scores of 0 and 1 that is pass@k."""
+    """The expected maximum of k scores drawn without replacement. For 0/1 scores, this is pass@k."""
     return sum(score * (comb(below, k - 1) / comb(len(scores), k)) for below, score in enumerate(sorted(scores)))

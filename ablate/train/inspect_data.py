@@ -1,4 +1,4 @@
-"""What the starting model makes of a run's data, for `ablate data inspect`."""
+"""Measure a run's prompts and the starting model's scores on them, for `ablate data inspect`."""
 
 import socket
 from contextlib import ExitStack
@@ -19,12 +19,12 @@ from ablate.train.models import load_model
 from ablate.train.rollouts.prompts import fit, overlong
 from ablate.train.rollouts.responder import Stopwatch
 from ablate.train.rollouts.tokenizer import Tokenizer
-from ablate.train.run import responding
+from ablate.train.run import open_responder
 from ablate.train.types import Sampling
 
-LENGTHS_MEASURED = 2000
+LENGTH_SAMPLE_SIZE = 2000
 PROMPTS_SHOWN = 2
-PROBLEMS_AT_ONCE = 256
+PROBLEMS_PER_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Part:
     problems: int
     overlong: int
     median_tokens: int
-    """Of a fixed random choice, before any cut."""
+    """The median prompt length in a fixed random sample, before any truncation."""
     longest_tokens: int
-    """Among those and the prompts with the most text."""
+    """The maximum prompt length in that sample and among the prompts with the most text."""
     prompts: list[str]
 
 
@@ -43,38 +43,48 @@ class Part:
 class Tried:
     problems: Problems
     scores: list[list[float]]
-    """By the training rewards."""
+    """Scores from the training rewards."""
     accuracies: list[list[float]]
-    """By evaluation's."""
+    """Scores from the evaluation rewards."""
     lengths: list[int]
     truncated: list[bool]
     faults: list[str]
 
 
 def describe(dataset: Dataset, tokenizer: Tokenizer) -> list[Part]:
-    named = {"train": dataset.train, "validation": dataset.validation}
+    splits = {"train": dataset.train, "validation": dataset.validation}
     parts = []
-    for name, problems in (named | {f"eval/{name}": each for name, each in dataset.eval.items()}).items():
+    for name, problems in (splits | {f"eval/{name}": eval_set for name, eval_set in dataset.eval.items()}).items():
         if problems:
             largest = problems.take(problems.facts["bytes"].argsort()[-64:])
-            usual, long = (
-                [len(tokenizer.whole_prompt(x)) for x in each] for each in (problems.sample(LENGTHS_MEASURED), largest)
+            sample_lengths, longest_lengths = (
+                [len(tokenizer.whole_prompt(problem)) for problem in subset]
+                for subset in (problems.sample(LENGTH_SAMPLE_SIZE), largest)
             )
-            over = overlong(problems, tokenizer)
-            is_cut = tokenizer.data.overlong not in ("refuse", "filter")
-            shown = [
-                tokenizer.shown(tokenizer.prompt(x))
-                for x in (problems if is_cut else problems.take(~over)).sample(PROMPTS_SHOWN)
+            is_overlong = overlong(problems, tokenizer)
+            truncates = tokenizer.data.overlong not in ("refuse", "filter")
+            examples = [
+                tokenizer.shown(tokenizer.prompt(problem))
+                for problem in (problems if truncates else problems.take(~is_overlong)).sample(PROMPTS_SHOWN)
             ]
-            parts.append(Part(name, len(problems), int(over.sum()), int(np.median(usual)), max(usual + long), shown))
+            parts.append(
+                Part(
+                    name,
+                    len(problems),
+                    int(is_overlong.sum()),
+                    int(np.median(sample_lengths)),
+                    max(sample_lengths + longest_lengths),
+                    examples,
+                )
+            )
     return parts
 
 
 def try_out(config: RunConfig, folder: Path, dataset: Dataset, tokenizer: Tokenizer, count: int | None) -> Tried:
-    """Samples a group for each of `count` training problems, as the first step would. `config` has one rank."""
+    """Sample one group for each of `count` training problems, as the first step would. `config` must have one rank."""
     torch.set_num_threads(config.train.threads)
     fitted, rollout = fit(dataset, tokenizer), config.rollout
-    tried = Tried(fitted.dataset.train.sample(count), [], [], [], [], [])
+    results = Tried(fitted.dataset.train.sample(count), [], [], [], [], [])
     sampling = Sampling(rollout.max_tokens, rollout.temperature, rollout.top_k, rollout.top_p)
     with ExitStack() as stack:
         world, device = distributed.World(), config.train.device
@@ -87,22 +97,27 @@ def try_out(config: RunConfig, folder: Path, dataset: Dataset, tokenizer: Tokeni
                 "cpu",
             )
         model = load_model(folder, device, trust_remote_code=config.model.trust_remote_code)
-        responder = stack.enter_context(responding(config, folder, model, tokenizer, fitted.longest, world))
-        judge = responder.grader.for_evaluation(config.eval.rewards)
-        for start in range(0, len(tried.problems), PROBLEMS_AT_ONCE):
-            problems = list(tried.problems.take(np.arange(len(tried.problems))[start : start + PROBLEMS_AT_ONCE]))
-            tell(f"Sampling for problems {start + 1} to {start + len(problems)} of {len(tried.problems)}.")
+        responder = stack.enter_context(open_responder(config, folder, model, tokenizer, fitted.longest, world))
+        eval_grader = responder.grader.for_evaluation(config.eval.rewards)
+        for start in range(0, len(results.problems), PROBLEMS_PER_BATCH):
+            problems = list(results.problems.take(np.arange(len(results.problems))[start : start + PROBLEMS_PER_BATCH]))
+            tell(f"Sampling for problems {start + 1} to {start + len(problems)} of {len(results.problems)}.")
             groups = responder.respond(
                 problems, rollout.group_size, sampling, derive_seed("inspect", start), Stopwatch(), 0
             )
-            judged = judge.grade(
-                [[Attempt(each.problem, each.text, each.completion.ids) for each in group] for group in groups]
+            eval_grades = eval_grader.grade(
+                [
+                    [Attempt(response.problem, response.text, response.completion.ids) for response in group]
+                    for group in groups
+                ]
             )
-            tried.scores.extend([each.grade.score for each in group] for group in groups)
-            tried.accuracies.extend([each.score for each in group] for group in judged)
-            for group, grades in zip(groups, judged, strict=True):
-                tried.lengths.extend(len(each.completion.ids) for each in group)
-                tried.truncated.extend(each.completion.truncated for each in group)
-                faults = (each.grade.message or grade.message for each, grade in zip(group, grades, strict=True))
-                tried.faults.extend(filter(None, faults))
-    return tried
+            results.scores.extend([response.grade.score for response in group] for group in groups)
+            results.accuracies.extend([grade.score for grade in group] for group in eval_grades)
+            for group, grades in zip(groups, eval_grades, strict=True):
+                results.lengths.extend(len(response.completion.ids) for response in group)
+                results.truncated.extend(response.completion.truncated for response in group)
+                faults = (
+                    response.grade.message or grade.message for response, grade in zip(group, grades, strict=True)
+                )
+                results.faults.extend(filter(None, faults))
+    return results

@@ -1,4 +1,4 @@
-"""The one training loop, for every recipe, model and device."""
+"""The training loop, shared by every recipe, model and device."""
 
 import math
 from collections.abc import Iterator
@@ -53,21 +53,21 @@ class Loop:
 
     def _step(self, position: Position) -> str | None:
         """Sample, compute advantages, update, record. Returns the reason if the batch could not be filled."""
-        step, tally, watch, batch = position.step, Tally(), Stopwatch(), None
+        step, tally, stopwatch, batch = position.step, Tally(), Stopwatch(), None
         recipe = measured(self.config.recipe(), tally)
-        with watch.phase("step"):
-            rollout = self.collector.collect(position, recipe, watch)
+        with stopwatch.phase("step"):
+            rollout = self.collector.collect(position, recipe, stopwatch)
             if not rollout.starved:
                 self.weight_sync.before_update(step, tally)
-                with watch.phase("score"):
+                with stopwatch.phase("score"):
                     batch = self._compute_advantages(rollout, recipe, position, tally)
-                with watch.phase("update"):
+                with stopwatch.phase("update"):
                     self._update(step, batch, recipe, tally)
                     self.weight_sync.after_update(step)
         metrics = self.recorder.measure(step, rollout, batch, tally)
         self.weight_sync.check(position, metrics)
         position.tricks = {trick.name: trick.next_state(position.tricks[trick.name], metrics) for trick in recipe}
-        self.recorder.record_step(step, rollout, metrics, watch)
+        self.recorder.record_step(step, rollout, metrics, stopwatch)
         return rollout.starved
 
     def _compute_advantages(self, rollout: Rollout, recipe: Recipe, position: Position, tally: Tally) -> Batch:
@@ -86,7 +86,7 @@ class Loop:
 
     def _update(self, step: int, batch: Batch, recipe: Recipe, tally: Tally) -> None:
         train = self.config.train
-        networks = {}  # By the prefix of their metrics.
+        networks = {}  # Keyed by metric prefix.
         if batch.returns is not None:
             networks["critic"] = self.learner.update_critic, learning_rate(train, step, train.critic_lr)
         if step > (critic_only_steps := critic_warmup(recipe)):
@@ -98,24 +98,24 @@ class Loop:
                 statistics = {"lr": lr, **vars(update(minibatch, recipe, lr))}
                 gap = statistics.pop("gap")
                 if batch.reuses_sampler_logp and minibatch.is_fresh and prefix == "update":
-                    tally.note(SAMPLER_GAP, gap)  # This is the learner's first look at these tokens.
+                    tally.note(SAMPLER_GAP, gap)  # The learner's first forward pass over these tokens.
                 for name, value in statistics.items():
                     tally.note(f"{prefix}/{name}", value)
 
 
 def minibatches(groups: torch.Tensor, config: TrainConfig, seed: int) -> Iterator[list[int]]:
-    """The rows of each update. Every epoch deals the whole groups out anew."""
+    """Yield the rows of each mini-batch. Every epoch reshuffles the groups, and keeps each group together."""
     rng = np.random.default_rng(seed)
     for _ in range(config.epochs):
-        for dealt in np.array_split(rng.permutation(groups.unique().numpy()), config.minibatches):
-            yield torch.isin(groups, torch.from_numpy(dealt)).nonzero()[:, 0].tolist()
+        for group_ids in np.array_split(rng.permutation(groups.unique().numpy()), config.minibatches):
+            yield torch.isin(groups, torch.from_numpy(group_ids)).nonzero()[:, 0].tolist()
 
 
-def learning_rate(config: TrainConfig, step: int, full: float, waited: int = 0) -> float:
-    """Steps count from 1, and the schedule starts after `waited` of them. None has a rate of 0."""
-    step, steps = step - waited, config.steps - waited
+def learning_rate(config: TrainConfig, step: int, peak_lr: float, delay: int = 0) -> float:
+    """Steps count from 1, and the schedule starts after `delay` steps. No step gets a learning rate of 0."""
+    step, steps = step - delay, config.steps - delay
     if step <= config.warmup:
-        return full * step / config.warmup
+        return peak_lr * step / config.warmup
     if config.schedule == "constant":
-        return full
-    return full * (1 + math.cos(math.pi * (step - config.warmup - 1) / (steps - config.warmup))) / 2
+        return peak_lr
+    return peak_lr * (1 + math.cos(math.pi * (step - config.warmup - 1) / (steps - config.warmup))) / 2

@@ -1,4 +1,4 @@
-"""Load a transformers causal LM, and call it whichever arguments its forward takes."""
+"""Load a transformers causal LM, and call it with only the arguments that its `forward` accepts."""
 
 import inspect
 from contextlib import AbstractContextManager
@@ -15,15 +15,15 @@ CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache")
 
 
 def load_model(folder: Path, device: str = "cpu", *, trust_remote_code: bool = False) -> PreTrainedModel:
-    """In fp32 whatever the checkpoint holds, because bf16 weights round small updates away."""
+    """Load in fp32 regardless of the saved dtype, because small updates to bf16 weights are lost to rounding."""
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True
     )
     model, info = loaded
     if missing := sorted(info["missing_keys"]):
-        raise RuntimeError(f"the checkpoint in {folder} lacks {len(missing)} weights, among them {missing[0]}.")
+        raise RuntimeError(f"the model in {folder} lacks {len(missing)} weights, including {missing[0]}.")
     fuse_norms(model)
-    # Training mode would add dropout, and the policy would differ from itself before any update.
+    # Training mode would enable dropout, so log-probabilities would change between passes even without an update.
     return cast(PreTrainedModel, model.to(device).eval())
 
 
@@ -32,7 +32,7 @@ def compute_in(precision: str, device: torch.device) -> AbstractContextManager[A
 
 
 def forward(model: PreTrainedModel, input_ids: torch.Tensor, **optional: Any) -> Any:
-    """Call the model with those of the `optional` arguments that it declares."""
+    """Call the model, passing only the `optional` arguments that its `forward` declares."""
     declared = _arguments(type(model).forward)
     return model(input_ids=input_ids, **{name: value for name, value in optional.items() if name in declared})
 

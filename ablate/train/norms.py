@@ -1,4 +1,4 @@
-"""Lets torch's own RMSNorm stand in for a model's, which takes eight operations where a GPU needs one."""
+"""Replace a model's RMSNorm, which runs as eight operations, with torch's, which runs as one on a GPU."""
 
 from types import MethodType
 from typing import Any
@@ -8,22 +8,22 @@ from torch import Tensor, nn
 
 
 def fuse_norms(model: nn.Module) -> None:
-    """Only those that give the same values. Gemma's, for one, add 1 to their weights."""
+    """Replace only the norms for which torch's gives the same values. Gemma's, for example, add 1 to their weights."""
     for module in model.modules():
-        if type(module).__name__.endswith("RMSNorm") and _is_plain(module):
-            module.forward = MethodType(_forward, module)  # Bound, so that a deep copy gets its own.
+        if type(module).__name__.endswith("RMSNorm") and _is_standard_rms_norm(module):
+            module.forward = MethodType(_forward, module)  # A bound method, so that a deep copy uses its own weights.
 
 
 def _forward(self: Any, states: Tensor) -> Tensor:
     weight = self.weight
-    if states.dtype != weight.dtype:  # Each model has its own order of casts.
-        found: Tensor = type(self).forward(self, states)
-        return found
+    if states.dtype != weight.dtype:  # Models cast dtypes in different orders, so use the original.
+        output: Tensor = type(self).forward(self, states)
+        return output
     return torch.rms_norm(states, weight.shape, weight, self.variance_epsilon)
 
 
 @torch.no_grad()
-def _is_plain(module: Any) -> bool:
+def _is_standard_rms_norm(module: Any) -> bool:
     takes_only_states = type(module).forward.__code__.co_argcount == 2
     if (
         not takes_only_states
@@ -31,7 +31,7 @@ def _is_plain(module: Any) -> bool:
         or [*dict(module.named_parameters())] != ["weight"]
     ):
         return False
-    # Small enough for the epsilon to show.
+    # The values are small enough for the epsilon to affect the result.
     states = torch.linspace(-3e-3, 7e-3, 3 * module.weight.numel(), device=module.weight.device).view(
         3, *module.weight.shape
     )

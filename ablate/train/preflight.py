@@ -1,4 +1,4 @@
-"""Checks that need transformers, made once before any run starts."""
+"""Checks that need transformers. They run once, before any run starts."""
 
 import json
 from contextlib import closing
@@ -26,9 +26,9 @@ _checked: set[str] = set()
 
 
 def preflight(config: RunConfig, model_folder: Path, dataset: Dataset) -> tuple[int, list[str]]:
-    """Refuse a model or a reward that cannot run on this data.
+    """Raise an `InputError` if the model or a reward cannot run on this data.
 
-    Returns a rough bound on one rank's main memory, in bytes, and notes on the prompts.
+    Returns a rough upper bound on one rank's RAM, in bytes, and notes about the prompts.
     """
     for key, rewards in (("rewards", config.rewards), ("eval.rewards", config.eval.rewards)):
         try:
@@ -47,7 +47,7 @@ def preflight(config: RunConfig, model_folder: Path, dataset: Dataset) -> tuple[
         tokenizer = Tokenizer(model_folder, config)
         fitted = fit(dataset, tokenizer)
         largest = [part.take(part.facts["bytes"].argsort()[-PROMPTS_CHECKED:]) for part in fitted.dataset.parts()]
-        longest = tokenizer.response_limit + max(len(tokenizer.prompt(each)) for part in largest for each in part)
+        longest = tokenizer.response_limit + max(len(tokenizer.prompt(problem)) for part in largest for problem in part)
     except InputError:
         raise
     except Exception as error:  # Transformers and a chat template can raise anything.
@@ -59,12 +59,12 @@ def preflight(config: RunConfig, model_folder: Path, dataset: Dataset) -> tuple[
     floats = parameters * config.stored_floats(3) // config.train.ranks
     if config.train.device == "cuda":
         return 4 * PROCESS_BYTES + 4 * int(2 * parameters + floats * config.train.offload), notes
-    text = architecture.get_text_config()
-    states = getattr(text, "hidden_size", 1024) * getattr(text, "num_hidden_layers", 24)
+    text_config = architecture.get_text_config()
+    hidden_per_token = getattr(text_config, "hidden_size", 1024) * getattr(text_config, "num_hidden_layers", 24)
     floats += 2 * parameters if needs_process_group(config) or config.samples_from_a_copy else 0
     # Activations, logits and the KV cache.
-    floats += max(config.train.micro_tokens, longest) * (32 * states + 4 * text.vocab_size)
-    floats += config.rollout.batch_size * longest * 2 * states
+    floats += max(config.train.micro_tokens, longest) * (32 * hidden_per_token + 4 * text_config.vocab_size)
+    floats += config.rollout.batch_size * longest * 2 * hidden_per_token
     return PROCESS_BYTES + 4 * int(floats), notes
 
 
@@ -81,7 +81,7 @@ def check_rewards(rewards: list[Reward]) -> None:
 
 
 def _check_weight_files(folder: Path) -> None:
-    """Opening a file reads its header, which shows whether it was cut off or is only a Git LFS pointer."""
+    """Open each weight file to read its header, which fails if the file is truncated or is a Git LFS pointer."""
     present, index = {file.name for file in folder.glob("model*.safetensors")}, folder / "model.safetensors.index.json"
     shards = set(json.loads(index.read_bytes())["weight_map"].values()) if present and index.is_file() else set()
     for name in shards | present:

@@ -12,15 +12,15 @@ from ablate.train.types import Batch, Completion, Request, Sampling, Scores, Tok
 
 class Sampler(Protocol):
     renormalises: bool
-    """Whether its log-probabilities are those after top-k and top-p."""
-    largest_gap: float
-    """A mean distance from the learner's log-probabilities that only other weights can explain."""
+    """Whether its log-probabilities are renormalised after top-k and top-p."""
+    max_logp_gap: float
+    """The largest mean difference from the learner's log-probabilities that is possible with the same weights."""
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
-        """For each request, one completion for each of its seeds."""
+        """Return one completion per seed, for each request."""
 
-    def rest(self) -> None:
-        """Leave the memory to the learner until the next call."""
+    def release_memory(self) -> None:
+        """Free the sampler's memory for the learner, until the next call to `sample` or `load`."""
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Sample from these weights from now on."""
@@ -31,11 +31,11 @@ class Learner(Protocol):
         self,
         prompts: Sequence[TokenIds],
         responses: Sequence[TokenIds],
-        cut: Sampling | None = None,
+        truncated_sampling: Sampling | None = None,
         *,
         policy: bool = True,
     ) -> Scores:
-        """Without `policy`, only what the reference and the critic have to say."""
+        """Score the response tokens. With `policy=False`, run only the reference model and the critic."""
 
     def update(self, minibatch: Batch, recipe: Recipe, lr: float) -> Update:
         """Make one optimizer step."""
@@ -43,13 +43,13 @@ class Learner(Protocol):
     def update_critic(self, minibatch: Batch, recipe: Recipe, lr: float) -> Update: ...
 
     def hold(self) -> None:
-        """Where the sampler may lag, set a copy of the current weights aside for it."""
+        """If the sampler may lag, keep a copy of the current weights for it."""
 
     def weights(self, *, held: bool = False) -> Iterable[tuple[str, Tensor]]:
-        """The current ones or, if asked and there are any, those that were set aside."""
+        """The current weights or, with `held=True`, the copy kept by `hold` if there is one."""
 
     def state(self) -> dict[str, Tensor]:
-        """The live tensors that a checkpoint saves, and loads in place."""
+        """The live tensors of the training state. A checkpoint saves them, and restores them in place."""
 
     def save(self, folder: Path) -> None:
         """Write a model folder that `from_pretrained` loads."""

@@ -38,22 +38,24 @@ class Recorder:
     def record_start(self, metrics: dict[str, float]) -> None:
         self._record_metrics(0, metrics, Stopwatch(), last=False)
 
-    def record_step(self, step: int, rollout: Rollout, metrics: dict[str, float], watch: Stopwatch) -> None:
-        self._record_metrics(step, metrics, watch, last=step == self.config.train.steps or rollout.starved is not None)
+    def record_step(self, step: int, rollout: Rollout, metrics: dict[str, float], stopwatch: Stopwatch) -> None:
+        self._record_metrics(
+            step, metrics, stopwatch, last=step == self.config.train.steps or rollout.starved is not None
+        )
         if step == 1 or step in self.config.evaluation_steps():
             self._record_samples(step, rollout)
 
-    def _record_metrics(self, step: int, metrics: dict[str, float], watch: Stopwatch, *, last: bool) -> None:
+    def _record_metrics(self, step: int, metrics: dict[str, float], stopwatch: Stopwatch, *, last: bool) -> None:
         for name, value in metrics.items():
             if not math.isfinite(value):
                 raise DivergedError(f"{name} is {value}")
         if last or step in self.config.evaluation_steps():
-            with watch.phase("eval"), self.weight_sync.current_weights():
+            with stopwatch.phase("eval"), self.weight_sync.current_weights():
                 metrics = metrics | self.evaluator.evaluate(step, last=last)
-        self.folder.record_step(step, metrics | watch.seconds)
+        self.folder.record_step(step, metrics | stopwatch.seconds)
 
     def _record_samples(self, step: int, rollout: Rollout) -> None:
-        # The first response of each of the first groups, so that the choice does not depend on the score.
+        # Log the first response of each of the first groups, so that the selection does not depend on the score.
         rows = range(0, len(rollout.responses), self.config.rollout.group_size)[: self.config.log.samples]
         self.folder.append(
             "samples",

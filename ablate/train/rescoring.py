@@ -28,11 +28,14 @@ def rescore(
     *,
     regrade: bool,
 ) -> None:
-    """Evaluate the starting model and the last weights of `source`, or else grade its last responses again."""
-    last = config.train.steps
+    """Evaluate the starting model and the final weights of `source`.
+
+    With `regrade`, grade the stored final responses again instead.
+    """
+    last_step = config.train.steps
     if regrade:
         if by_set := _regraded(config, source, dataset, folder):
-            folder.record_step(last, combine({name: summarise(groups) for name, groups in by_set.items()}))
+            folder.record_step(last_step, combine({name: summarise(groups) for name, groups in by_set.items()}))
         return
     with engines(config, model_folder, dataset, world) as (_, responder, fitted):
         evaluator = Evaluator(responder, fitted.dataset, config, seed, folder)
@@ -40,15 +43,16 @@ def rescore(
         if source.outcome().status != "diverged":
             trained = load_model(source.final_weights, trust_remote_code=config.model.trust_remote_code)
             responder.sampler.load(trained.named_parameters())
-            folder.record_step(last, evaluator.evaluate(last, last=True))
+            folder.record_step(last_step, evaluator.evaluate(last_step, last=True))
 
 
 def _regraded(config: RunConfig, source: RunFolder, dataset: Dataset, folder: RunFolder) -> dict[str, list[Group]]:
     problems = {
         (name, problem.system, problem.question): problem
-        for own, each in dataset.eval.items()
-        for problem in each
-        for name in (own, None)  # A set may have been renamed, and two may hold one question with unlike answers.
+        for set_name, eval_set in dataset.eval.items()
+        for problem in eval_set
+        # A set may have been renamed, and two sets may give one question different answers.
+        for name in (set_name, None)
     }
     stored: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     for row in source.rows("responses"):
@@ -57,19 +61,19 @@ def _regraded(config: RunConfig, source: RunFolder, dataset: Dataset, folder: Ru
     attempts = []
     for (name, system, question), rows in stored.items():
         if not (problem := problems.get((name, system, question)) or problems.get((None, system, question))):
-            raise RuntimeError(f"data.eval lacks the question {question!r:.80}, which the run answered.")
-        # Only the count of the ids was stored.
+            raise RuntimeError(f"the run answered the question {question!r:.80}, but it is not in data.eval.")
+        # Only the number of token ids was stored, so use placeholder ids.
         attempts.append([Attempt(problem, row["response"], (0,) * row["length"], row["step"]) for row in rows])
-    tolerated = tolerance(config.train.max_reward_errors, sum(map(len, attempts)), config.eval.samples)
+    max_faults = tolerance(config.train.max_reward_errors, sum(map(len, attempts)), config.eval.samples)
     with closing(Grader().for_evaluation(config.eval.rewards)) as grader:
-        grades = grader.grade(attempts, tolerated)
+        grades = grader.grade(attempts, max_faults)
     groups: dict[str, list[Group]] = {}
-    for rows, own, graded in zip(stored.values(), attempts, grades, strict=True):
+    for rows, group_attempts, group_grades in zip(stored.values(), attempts, grades, strict=True):
         group = tuple(
             Response(attempt.problem, (), Completion(attempt.ids, (), row["truncated"]), attempt.response, grade)
-            for row, attempt, grade in zip(rows, own, graded, strict=True)
+            for row, attempt, grade in zip(rows, group_attempts, group_grades, strict=True)
         )
         label = {key: rows[0][key] for key in ("step", "split", "set")}
-        folder.append("responses", (label | each.to_record() for each in group))
+        folder.append("responses", (label | response.to_record() for response in group))
         groups.setdefault(label["set"], []).append(group)
     return groups

@@ -18,7 +18,7 @@ from ablate.tasks.dataset import Dataset
 from ablate.train.checkpointing import Checkpointer
 from ablate.train.distributed import World
 from ablate.train.evaluation import Evaluator
-from ablate.train.learning.learner import ALONE, TorchLearner
+from ablate.train.learning.learner import SINGLE_RANK, TorchLearner
 from ablate.train.loop import Loop
 from ablate.train.models import load_model
 from ablate.train.protocols import Learner, Sampler
@@ -38,11 +38,11 @@ def train(
     model_folder: Path,
     dataset: Dataset,
     folder: RunFolder,
-    world: World = ALONE,
+    world: World = SINGLE_RANK,
     checkpoints: Checkpoints | None = None,
     resume_from: Path | None = None,
 ) -> Outcome:
-    """Train into `folder`. The device and precision in `config` are not `auto`."""
+    """Train one run, writing to `folder`. The device and precision in `config` must already be resolved from `auto`."""
     torch.manual_seed(derive_seed(seed, "torch"))
     with engines(config, model_folder, dataset, world) as (learner, responder, fitted):
         collector = Collector(responder, fitted.dataset.train, config.rollout, seed)
@@ -72,13 +72,13 @@ def engines(
     learner = TorchLearner(model, config.train, config.rollout.temperature, needs(config.recipe()), world, config.lora)
     if config.samples_from_a_copy and config.rollout.engine == "torch":
         model = load_model(folder, config.train.device, trust_remote_code=config.model.trust_remote_code)
-    with responding(config, folder, model, tokenizer, fitted.longest, world) as responder:
+    with open_responder(config, folder, model, tokenizer, fitted.longest, world) as responder:
         responder.sampler.load(learner.weights())
         yield learner, responder, fitted
 
 
 @contextmanager
-def responding(
+def open_responder(
     config: RunConfig, folder: Path, model: PreTrainedModel, tokenizer: Tokenizer, longest_prompt: int, world: World
 ) -> Iterator[Responder]:
     sampler: Sampler

@@ -15,14 +15,14 @@ class DivergedError(ArithmeticError):
 
 
 class StaleWeightsError(RuntimeError):
-    """The sampler would sample from another policy than the one being trained."""
+    """The sampler's weights differ from those of the policy being trained."""
 
 
 @dataclass(frozen=True)
 class Sampling:
     max_tokens: int
     temperature: float = 1.0
-    """0 takes the likeliest token."""
+    """0 means greedy decoding."""
     top_k: int | None = None
     top_p: float = 1.0
 
@@ -31,18 +31,18 @@ class Sampling:
 class Request:
     prompt: TokenIds
     seeds: tuple[int, ...]
-    """One for each completion."""
+    """One seed per completion."""
 
 
 @dataclass(frozen=True)
 class Completion:
     ids: TokenIds
-    """With the EOS, if there was one."""
+    """The generated token ids, including the EOS if there is one."""
     logp: tuple[float, ...]
-    """At the sampling temperature. Over the whole vocabulary, unless the sampler `renormalises`."""
+    """Log-probabilities at the sampling temperature, over the whole vocabulary unless the sampler `renormalises`."""
     truncated: bool
     entropy: tuple[float, ...] = ()
-    """At each token, over the whole vocabulary, if the sampler can tell."""
+    """The entropy over the whole vocabulary at each token. Empty if the sampler does not report it."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class Scores:
     ref_logp: Tensor | None = None
     ref_kl: Tensor | None = None
     values: Tensor | None = None
-    cut_logp: Tensor | None = None
-    """Renormalised over what top-k and top-p leave."""
+    truncated_logp: Tensor | None = None
+    """Log-probabilities renormalised over the tokens that top-k and top-p keep."""
 
 
 @dataclass(frozen=True)
@@ -81,12 +81,12 @@ class Batch:
     old_values: Tensor | None = None
     returns: Tensor | None = None
     is_fresh: bool = False
-    """Whether the weights are still those of `old_logp`."""
+    """Whether the policy's weights are still the ones that produced `old_logp`."""
     reuses_sampler_logp: bool = False
     """Whether `old_logp` came from the sampler, instead of from a forward pass of the learner."""
 
     def take(self, rows: Sequence[int]) -> "Batch":
-        """These rows, cut to the longest of their responses."""
+        """Select these rows, and trim the padding to their longest response."""
         width = max(len(self.responses[row]) for row in rows)
         index = torch.tensor(rows)
         tensors: dict[str, Any] = {
@@ -107,10 +107,10 @@ class Batch:
 class Update:
     loss: float
     grad_norm: float
-    """Before clipping."""
+    """The gradient norm before clipping."""
     norm: float
-    """How far the weights moved."""
+    """The L2 norm of the change in the weights."""
     empty: bool
     """Whether masking left no token to train on."""
     gap: float
-    """The mean distance of `logp` from `old_logp`, over the responses that went through the model."""
+    """The mean absolute difference between `logp` and `old_logp`, over the responses that had a forward pass."""

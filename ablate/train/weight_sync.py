@@ -1,4 +1,4 @@
-"""Keeps the sampler's weights in step with the learner's, and checks that they are."""
+"""Keeps the sampler's weights in sync with the learner's, and checks that they match."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ ROUNDING_GAP = 1e-4
 
 @dataclass(frozen=True)
 class WeightSync:
-    """The sampler has the learner's current weights, unless a trick makes it lag. Then it has a held copy."""
+    """The sampler uses the learner's current weights, or an older held copy if a trick makes it lag."""
 
     config: RunConfig
     learner: Learner
@@ -30,7 +30,7 @@ class WeightSync:
         self.sampler.load(self.learner.weights(held=True))
 
     def before_update(self, step: int, tally: Tally) -> None:
-        self.sampler.rest()
+        self.sampler.release_memory()
         for metric, lags in lagging(self.config.recipe(), step).items():
             tally.note(metric, lags)
 
@@ -41,7 +41,7 @@ class WeightSync:
 
     @contextmanager
     def current_weights(self) -> Iterator[None]:
-        """Inside the block the sampler does not lag."""
+        """Give the sampler the current weights for the duration of the block, even if it normally lags."""
         if may_lag := self.config.copies().held:
             self.sampler.load(self.learner.weights(held=False))
         yield
@@ -49,10 +49,15 @@ class WeightSync:
             self.send()
 
     def check(self, position: Position, metrics: Mapping[str, float]) -> None:
-        """Fail if this step sampled from other weights than intended. Note whether the next may reuse its logp."""
+        """Raise if this step sampled from the wrong weights.
+
+        Also record whether the next step may reuse the sampler's log-probabilities.
+        """
         gap = metrics.get(SAMPLER_GAP, 0)
-        if gap > self.sampler.largest_gap and not self._lags_at(position.step):
-            raise StaleWeightsError(f"the sampler's log-probabilities are {gap:.2g} from the learner's on average.")
+        if gap > self.sampler.max_logp_gap and not self._lags_at(position.step):
+            raise StaleWeightsError(
+                f"the sampler's log-probabilities differ from the learner's by {gap:.2g} on average."
+            )
         position.sampler_agrees = metrics.get(SAMPLER_GAP, math.inf) < ROUNDING_GAP
 
     def can_reuse_logp(self, rollout: Rollout, position: Position) -> bool:

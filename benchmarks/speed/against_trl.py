@@ -1,4 +1,4 @@
-"""`make bench`: ablate and TRL take turns at the same work. docs/performance.md has the method."""
+"""`make bench`: time ablate and TRL on the same work, alternating between them. See docs/performance.md."""
 
 import argparse
 import json
@@ -15,7 +15,13 @@ import psutil
 
 ONE_RUN = Path(__file__).with_name("one_run.py")
 SIDES = ("ablate", "trl")
-BARE = ["eval.problems=1", "eval.samples=1", "eval.every=1000", "train.checkpoint_every=null", "train.device=cpu"]
+MINIMAL_EVAL = [
+    "eval.problems=1",
+    "eval.samples=1",
+    "eval.every=1000",
+    "train.checkpoint_every=null",
+    "train.device=cpu",
+]
 SWEEP_RUNS = 12
 SWEEP = {"base": {"tricks": ["group_mean", "group_std"]}, "arms": {"grpo": {}}}
 PRETRAINED_STEPS = 8
@@ -23,29 +29,33 @@ PRETRAINED_STEPS = 8
 
 def one_run(side: str, profile: str, seed: int, overrides: list[str], threads: int = 1) -> dict:
     command = [sys.executable, ONE_RUN, side, profile, str(seed), *overrides, f"train.threads={threads}"]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": str(threads)})
-    if done.returncode:
-        sys.exit(done.stderr)
-    found = json.loads(done.stdout)
-    return found | {"reward": fmean(found["rewards"][-max(2, len(found["rewards"]) // 10) :])}
+    process = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": str(threads)}
+    )
+    if process.returncode:
+        sys.exit(process.stderr)
+    result = json.loads(process.stdout)
+    return result | {"reward": fmean(result["rewards"][-max(2, len(result["rewards"]) // 10) :])}
 
 
 def lab_run(side: str, seed: int) -> dict:
-    return one_run(side, "lab", seed, ["across.kind=[base]", *BARE])
+    return one_run(side, "lab", seed, ["across.kind=[base]", *MINIMAL_EVAL])
 
 
 def pretrained_step(side: str, seed: int) -> dict:
-    found = one_run(side, "small", seed, ["across.kind=[aligned]", f"train.steps={PRETRAINED_STEPS}", *BARE], threads=2)
-    return found | {"seconds": found["stepping"] / PRETRAINED_STEPS, "tokens": found["tokens"] / PRETRAINED_STEPS}
+    result = one_run(
+        side, "small", seed, ["across.kind=[aligned]", f"train.steps={PRETRAINED_STEPS}", *MINIMAL_EVAL], threads=2
+    )
+    return result | {"seconds": result["stepping"] / PRETRAINED_STEPS, "tokens": result["tokens"] / PRETRAINED_STEPS}
 
 
 def sweep(side: str, seed: int) -> dict:
-    """With evaluation. Its `reward` is the last evaluation's accuracy."""
+    """Run a sweep with evaluation. Its `reward` is the accuracy at the last evaluation."""
     seeds = range(seed * SWEEP_RUNS, (seed + 1) * SWEEP_RUNS)
-    return watched(sweep_by_ablate if side == "ablate" else sweep_by_trl, seeds)
+    return run_and_measure(sweep_by_ablate if side == "ablate" else sweep_by_trl, seeds)
 
 
-def watched(work, *arguments) -> dict:
+def run_and_measure(work, *arguments) -> dict:
     start, peak = time.perf_counter(), 0
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(work, *arguments)
@@ -88,33 +98,40 @@ def compare(work, rounds: int) -> float:
     for seed in range(rounds):
         for side in SIDES[:: -1 if seed % 2 else 1]:
             results[side].append(work(side, seed))
-    ratios = [theirs["seconds"] / ours["seconds"] for ours, theirs in zip(*results.values(), strict=True)]
+    ratios = [trl_run["seconds"] / ablate_run["seconds"] for ablate_run, trl_run in zip(*results.values(), strict=True)]
     spread = f"{min(ratios):.2f} to {max(ratios):.2f} in {rounds} rounds"
     print(f"{work.__name__}: {median(ratios):.2f} times TRL's speed ({spread})")
     for side, runs in results.items():
         seconds, gib = median(run["seconds"] for run in runs), max(run["gib"] for run in runs)
-        pace, rewards = median(run["tokens"] / run["seconds"] for run in runs), [f"{run['reward']:.2f}" for run in runs]
+        speed, rewards = (
+            median(run["tokens"] / run["seconds"] for run in runs),
+            [f"{run['reward']:.2f}" for run in runs],
+        )
         print(
-            f"  {side:6} {seconds:7.1f} s {pace:8,.0f} tokens/s {gib:5.2f} GiB  reward {', '.join(rewards)}", flush=True
+            f"  {side:6} {seconds:7.1f} s {speed:8,.0f} tokens/s {gib:5.2f} GiB  reward {', '.join(rewards)}",
+            flush=True,
         )
     if phases := [run["phases"] for run in results["ablate"] if "phases" in run]:
         shares = {
-            name: sum(each[name] for each in phases) / sum(each["step"] for each in phases)
+            name: sum(run_phases[name] for run_phases in phases) / sum(run_phases["step"] for run_phases in phases)
             for name in ("sample", "grade", "score", "update")
         }
         print("  ablate's steps: " + ", ".join(f"{name} {share:.0%}" for name, share in shares.items()), flush=True)
-    if rest := [run["seconds"] - run["busy"] for run in results["ablate"] if "busy" in run]:
-        print(f"  ablate outside its steps and evaluations: {median(rest):.1f} s", flush=True)
+    if overheads := [run["seconds"] - run["busy"] for run in results["ablate"] if "busy" in run]:
+        print(f"  ablate outside its steps and evaluations: {median(overheads):.1f} s", flush=True)
     return median(ratios)
 
 
 if __name__ == "__main__":
-    works = {work.__name__: (work, rounds) for work, rounds in ((lab_run, 3), (pretrained_step, 2), (sweep, 2))}
+    benchmarks = {work.__name__: (work, rounds) for work, rounds in ((lab_run, 3), (pretrained_step, 2), (sweep, 2))}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=works, action="append")
+    parser.add_argument("--only", choices=benchmarks, action="append")
     parser.add_argument("--rounds", type=int)
     parser.add_argument("--json", action="store_true", help="End with the median ratios as one line of JSON.")
-    asked = parser.parse_args()
-    found = {name: round(compare(works[name][0], asked.rounds or works[name][1]), 2) for name in asked.only or works}
-    if asked.json:
-        print(json.dumps(found))
+    arguments = parser.parse_args()
+    speedups = {
+        name: round(compare(benchmarks[name][0], arguments.rounds or benchmarks[name][1]), 2)
+        for name in arguments.only or benchmarks
+    }
+    if arguments.json:
+        print(json.dumps(speedups))

@@ -1,4 +1,4 @@
-"""What memory and time go to, and how they grow. docs/performance.md has the method.
+"""Measure where memory and time go, and how they scale. docs/performance.md describes the method.
 
 Usage: costs.py [logp|throughput|length|runs ...]
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from against_trl import BARE, sweep_by_ablate, watched
+from against_trl import MINIMAL_EVAL, run_and_measure, sweep_by_ablate
 from one_run import by_ablate, prepared
 
 import ablate
@@ -30,8 +30,8 @@ from ablate.train.sampling.sampler import TorchSampler
 from ablate.train.types import Batch, Request, Sampling
 
 
-def apart(function, *arguments) -> tuple:
-    """Its result, and the peak GiB of a process that does nothing else."""
+def in_new_process(function, *arguments) -> tuple:
+    """Run `function` in a new process, and return its result and the process's peak GiB."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         result = pool.submit(function, *arguments).result()
         return result, pool.submit(resource.getrusage, resource.RUSAGE_SELF).result().ru_maxrss / 2**20
@@ -49,12 +49,14 @@ def backward_pass(with_logp: bool) -> None:
 
 
 def logp() -> None:
-    without, whole = (apart(backward_pass, each)[1] for each in (False, True))
-    print(f"8 x 1,024 log-probabilities: {whole:.2f} GiB, which is {whole - without:.2f} above the model alone")
+    model_gib, total_gib = (in_new_process(backward_pass, with_logp)[1] for with_logp in (False, True))
+    print(
+        f"8 x 1,024 log-probabilities: {total_gib:.2f} GiB, which is {total_gib - model_gib:.2f} above the model alone"
+    )
 
 
 def counted_run(profile: str, overrides: list[str]) -> str:
-    setup, folder = prepared(profile, [*overrides, *BARE])
+    setup, folder = prepared(profile, [*overrides, *MINIMAL_EVAL])
     square, flops, linear = torch.randn(1024, 1024), Counter(), torch.nn.Linear.forward
     peak = 2 * 1024**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=50))
 
@@ -67,7 +69,7 @@ def counted_run(profile: str, overrides: list[str]) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         seconds = by_ablate(setup, folder, 0, Path(scratch, "timed"))["phases"]
         # A traced step does the same work, but calls no module that could count it.
-        torch.nn.Linear.forward, tracing.MOST_PARAMETERS = counting, 0
+        torch.nn.Linear.forward, tracing.MAX_PARAMETERS = counting, 0
         by_ablate(setup, folder, 0, Path(scratch, "counted"))
     seconds["sample"] += seconds["eval"]
     shares = ", ".join(f"{phase} {flops[phase] / seconds[phase] / peak:.0%}" for phase in ("sample", "update"))
@@ -75,8 +77,8 @@ def counted_run(profile: str, overrides: list[str]) -> str:
 
 
 def throughput() -> None:
-    print(apart(counted_run, "lab", ["across.kind=[base]"])[0])
-    print(apart(counted_run, "small", ["across.kind=[aligned]", "train.steps=4"])[0])
+    print(in_new_process(counted_run, "lab", ["across.kind=[base]"])[0])
+    print(in_new_process(counted_run, "small", ["across.kind=[aligned]", "train.steps=4"])[0])
 
 
 def long_step(length: int) -> str:
@@ -85,26 +87,26 @@ def long_step(length: int) -> str:
     learner = TorchLearner(model, TrainConfig(device="cpu", micro_tokens=setup.config.train.micro_tokens), 1)
     prompt, mask, start = tuple(range(100, 116)), torch.ones(8, length, dtype=torch.bool), time.perf_counter()
     (group,) = TorchSampler(model, stop_ids=[]).sample([Request(prompt, tuple(range(8)))], Sampling(length))
-    sampled, old = time.perf_counter(), torch.tensor([each.logp for each in group])
-    rows = (prompt,) * 8, tuple(each.ids for each in group)
-    batch = Batch(*rows, mask, torch.zeros(8).long(), mask[:, 0], mask.float(), old, old, None, length)
+    sampled, old_logp = time.perf_counter(), torch.tensor([completion.logp for completion in group])
+    rows = (prompt,) * 8, tuple(completion.ids for completion in group)
+    batch = Batch(*rows, mask, torch.zeros(8).long(), mask[:, 0], mask.float(), old_logp, old_logp, None, length)
     learner.update(batch, ablate.compose(), 1e-6)
     return f"sample {sampled - start:.1f} s, update {time.perf_counter() - sampled:.1f} s"
 
 
 def length() -> None:
     for tokens in (20, 200):
-        print("8 responses of {} tokens: {}, {:.2f} GiB".format(tokens, *apart(long_step, tokens)))
+        print("8 responses of {} tokens: {}, {:.2f} GiB".format(tokens, *in_new_process(long_step, tokens)))
 
 
 def runs() -> None:
     for count in (2, 20):
-        found = watched(sweep_by_ablate, range(count), "train.steps=10")
-        print(f"{count} runs of 10 steps: {found['seconds']:.0f} s, {found['gib']:.2f} GiB")
+        result = run_and_measure(sweep_by_ablate, range(count), "train.steps=10")
+        print(f"{count} runs of 10 steps: {result['seconds']:.0f} s, {result['gib']:.2f} GiB")
 
 
 if __name__ == "__main__":
-    works = {work.__name__: work for work in (logp, throughput, length, runs)}
-    for name in sys.argv[1:] or works:
-        works[name]()
+    benchmarks = {work.__name__: work for work in (logp, throughput, length, runs)}
+    for name in sys.argv[1:] or benchmarks:
+        benchmarks[name]()
         sys.stdout.flush()

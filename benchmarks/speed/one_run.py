@@ -1,4 +1,4 @@
-"""One run by ablate's loop or by TRL's GRPOTrainer, from the same config. Prints one line of JSON.
+"""Train one run with ablate's loop or with TRL's GRPOTrainer, from the same config. Prints one line of JSON.
 
 Usage: one_run.py ablate|trl PROFILE SEED [KEY=VALUE...]
 """
@@ -62,26 +62,26 @@ def by_trl(setup, model: Path, seed: int, scratch: Path) -> dict:
 
     def solved(completions, question, answer, completion_ids, **_) -> list[float]:
         scores = [
-            float(CHECKS[task](Problem(*each[:2]), each[2])) for each in zip(question, answer, completions, strict=True)
+            float(CHECKS[task](Problem(*item[:2]), item[2])) for item in zip(question, answer, completions, strict=True)
         ]
         rewards.append(fmean(scores))
         lengths.extend(map(len, completion_ids))
         return scores
 
     class Evaluation(transformers.TrainerCallback):
-        """By `generate` alone, which is faster than the trainer's own evaluation."""
+        """Evaluates with `generate` directly, which is faster than the trainer's built-in evaluation."""
 
         def on_step_end(self, args, state, control, model, processing_class, **_):
             step, updates = divmod(state.global_step, train.minibatches)
             if updates or step not in config.evaluation_steps():
                 return
             (problems,) = map(list, setup.dataset.eval.values())
-            asked = [problem for problem in problems for _ in range(config.eval.samples)]
-            prompts = [row(each)["prompt"] for each in asked]
+            repeated = [problem for problem in problems for _ in range(config.eval.samples)]
+            prompts = [row(problem)["prompt"] for problem in repeated]
             inputs = processing_class(prompts, padding=True, padding_side="left", return_tensors="pt")
             ids = model.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=rollout.max_tokens, use_cache=True)
             texts = processing_class.batch_decode(ids[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-            accuracies.append(fmean(map(CHECKS[task], asked, texts)))
+            accuracies.append(fmean(map(CHECKS[task], repeated, texts)))
 
         on_train_begin = on_step_end
 
@@ -100,7 +100,7 @@ def by_trl(setup, model: Path, seed: int, scratch: Path) -> dict:
         lr_scheduler_type="constant",
         loss_type="grpo",
         beta=0,
-        # All that could slow it down on a CPU is off.
+        # Turn off everything that could slow TRL down on a CPU.
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=False,
@@ -117,12 +117,12 @@ def by_trl(setup, model: Path, seed: int, scratch: Path) -> dict:
     trainer.train()
     stepping = time.perf_counter() - stepping
     trainer.model.save_pretrained(scratch)
-    found = {"tokens": sum(lengths), "rewards": rewards, "accuracies": accuracies}
-    return {"seconds": time.perf_counter() - start, "stepping": stepping, **found}
+    result = {"tokens": sum(lengths), "rewards": rewards, "accuracies": accuracies}
+    return {"seconds": time.perf_counter() - start, "stepping": stepping, **result}
 
 
 def prepared(profile: str, overrides: list[str]) -> tuple:
-    """The set-up and its model's folder, with all the imports made."""
+    """Return the setup and its model folder, after triggering all imports so that they are not timed."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     setup = next(iter(make_plan(load_spec("clip_higher", overrides, profile, 1)).setups.values()))

@@ -169,7 +169,7 @@ def test_frequent_faults_stop_the_grading_at_once_with_the_first(tmp_path):
         grader_of(tmp_path, "r.py", VERL + "    raise KeyError(solution_str)") as grader,
         pytest.raises(RewardError, match=r"^3 of 3 .* compute_score: KeyError: 'a'"),
     ):
-        grader.grade([[Attempt(PROBLEM, text) for text in "abcdefgh"]], tolerated=2)
+        grader.grade([[Attempt(PROBLEM, text) for text in "abcdefgh"]], max_faults=2)
     assert [tolerance(*each) for each in [(0.2, 1000, 8), (0.2, 16, 8), (0.2, 8, 8), (1, 8, 8)]] == [200, 8, 7, 8]
 
 
@@ -197,10 +197,10 @@ def test_evaluation_takes_acc_where_there_is_one(tmp_path):
         ("rr.py", " ", "Did you mean .*r.py"),
         ("r.py", "def compute_score(:", "SyntaxError"),
         ("r.py", "import absent\n" + TRL + "    pass", r"No module named 'absent' \(r.py, line 1\)"),
-        ("r.py", "def compute_score(answer): pass", r"takes \(answer\). It must have verl's form"),
+        ("r.py", "def compute_score(answer): pass", r"takes \(answer\). It must have verl's signature"),
         ("[r.py: {arguments: {k: 1}}]", VERL + "    pass", "no argument 'k'"),
         ("absent.module:f", "", "nor an installed module"),
-        ("[pattern: {regex: '('}]", "", "not a regular expression"),
+        ("[pattern: {regex: '('}]", "", "not a valid regular expression"),
         ("[pattern]", "", "regex: must be given"),
         ("[format, format: {regex: a}]", "", "two rewards are called 'format'"),
         ("[math: {weight: 0}]", "", "a weight other than 0"),

@@ -121,7 +121,7 @@ def test_dynamic_sampling_fills_its_batch_across_the_end_of_an_epoch(tmp_path, m
 
 
 def test_a_sampler_that_keeps_old_weights_stops_the_run_where_the_gap_can_show_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(TorchSampler, "largest_gap", 1e-3)
+    monkeypatch.setattr(TorchSampler, "max_logp_gap", 1e-3)
     assert train_here(tmp_path / "fresh")[0].status == "finished"
     real = TorchSampler.__init__
     monkeypatch.setattr(

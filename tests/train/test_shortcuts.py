@@ -89,8 +89,8 @@ def test_fused_norms_keep_values_and_gradient_or_are_off(tmp_path, architecture,
 
 
 def test_shared_sequences_and_a_growing_cache_sample_what_a_pass_without_any_cache_would(monkeypatch):
-    monkeypatch.setattr("ablate.train.sampling.decoder.TOKENS_AHEAD", 3)
-    monkeypatch.setattr("ablate.train.sampling.tracing.MOST_PARAMETERS", 0)  # A replay calls no hook.
+    monkeypatch.setattr("ablate.train.sampling.decoder.CACHE_GROWTH_TOKENS", 3)
+    monkeypatch.setattr("ablate.train.sampling.tracing.MAX_PARAMETERS", 0)  # A replay calls no hook.
     model, rows_read = load_model(LAB_MODEL), []
     requests = [Request(prompt, tuple(range(12))) for prompt in ((12, 2, 4, 5, 5, 63), (3, 1, 2, 63))]
     with model.lm_head.register_forward_hook(lambda _, __, logits: rows_read.append(len(logits))):
@@ -107,7 +107,7 @@ def test_shared_sequences_and_a_growing_cache_sample_what_a_pass_without_any_cac
 
 @pytest.mark.parametrize("name", ["qwen3-small-base", "neox-large-aligned"])
 def test_a_traced_step_samples_the_same_bits_and_follows_the_weights(monkeypatch, name):
-    monkeypatch.setattr("ablate.train.sampling.decoder.TOKENS_AHEAD", 3)
+    monkeypatch.setattr("ablate.train.sampling.decoder.CACHE_GROWTH_TOKENS", 3)
     model = load_model(LAB_MODEL.with_name(name))
     traced, plain = TorchSampler(model, [65]), TorchSampler(model, [65])
     plain._traced = None

@@ -1,4 +1,4 @@
-"""Deal a batch's rows out to ranks and micro-batches."""
+"""Split a batch's rows across ranks and micro-batches."""
 
 from collections.abc import Sequence
 
@@ -9,22 +9,22 @@ from ablate.train.types import TokenIds
 def micro_batches(
     prompts: Sequence[TokenIds], responses: Sequence[TokenIds], budget: int, world: World, *, packed: bool = False
 ) -> list[list[int]]:
-    """This rank's rows, in batches of at most `budget` tokens. A longer row goes alone.
+    """Return this rank's rows, in micro-batches of at most `budget` tokens. A longer row gets its own micro-batch.
 
-    FSDP needs the same number of passes from every rank, so a rank with less to do also gets empty batches.
+    FSDP needs the same number of passes on every rank, so a rank with less work also gets empty micro-batches.
     """
     lengths = [len(prompt) + len(response) for prompt, response in zip(prompts, responses, strict=True)]
     if packed:
         order = sorted(range(len(lengths)), key=lambda row: (prompts[row], responses[row]))
-        by_rank = _by_beginning(order, lengths, budget, world.size)
+        by_rank = _by_prefix(order, lengths, budget, world.size)
     else:
         by_rank = _by_length(lengths, budget, world.size)
-    own = by_rank[world.rank]
-    return own + [[] for _ in range(max(1, *map(len, by_rank)) - len(own))]
+    rank_batches = by_rank[world.rank]
+    return rank_batches + [[] for _ in range(max(1, *map(len, by_rank)) - len(rank_batches))]
 
 
 def _by_length(lengths: list[int], budget: int, ranks: int) -> list[list[list[int]]]:
-    """Rows of like length need little padding, which counts against the budget."""
+    """Batch rows of similar length together to minimise padding, which counts against the budget."""
     by_rank: list[list[list[int]]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
@@ -37,15 +37,15 @@ def _by_length(lengths: list[int], budget: int, ranks: int) -> list[list[list[in
     return by_rank
 
 
-def _by_beginning(order: list[int], lengths: list[int], budget: int, ranks: int) -> list[list[list[int]]]:
-    """Neighbours in `order` stay together, so that they can share their first tokens."""
+def _by_prefix(order: list[int], lengths: list[int], budget: int, ranks: int) -> list[list[list[int]]]:
+    """Keep rows that are adjacent in `order` together, so that they can share a prefix."""
     by_rank: list[list[list[int]]] = [[] for _ in range(ranks)]
-    total, dealt, used = sum(lengths), 0, 0
+    total, assigned, used = sum(lengths), 0, 0
     for row in order:
-        batches = by_rank[(2 * dealt + lengths[row]) * ranks // (2 * total)]
+        batches = by_rank[(2 * assigned + lengths[row]) * ranks // (2 * total)]
         if not batches or used + lengths[row] > budget:
             batches.append([])
             used = 0
         batches[-1].append(row)
-        dealt, used = dealt + lengths[row], used + lengths[row]
+        assigned, used = assigned + lengths[row], used + lengths[row]
     return by_rank

@@ -1,11 +1,14 @@
-"""An output layer for many chunks of one pass. Autograd would make a whole gradient of its weight for each."""
+"""An output layer shared by all the chunks of one forward pass.
+
+It accumulates a single weight gradient, where autograd would allocate a full-size gradient for every chunk.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-PART = 2**22  # Values of the gradient that are made at once.
+GRADIENT_CHUNK_SIZE = 2**22  # The number of gradient elements computed at a time.
 
 
 class SharedHead:
@@ -21,7 +24,7 @@ class SharedHead:
 
 
 class _Collect(torch.autograd.Function):
-    """Its backward pass comes after that of every chunk, and hands on their sum."""
+    """Its backward pass runs after those of all the chunks, and returns the sum of their weight gradients."""
 
     @staticmethod
     def forward(context: Any, weight: Tensor, dtype: torch.dtype, gradient: list[Tensor]) -> Tensor:
@@ -42,11 +45,11 @@ class _Project(torch.autograd.Function):
         return features @ weight.T
 
     @staticmethod
-    def backward(context: Any, of_logits: Tensor) -> tuple[Tensor, None, None]:
+    def backward(context: Any, grad_logits: Tensor) -> tuple[Tensor, None, None]:
         features, weight = context.saved_tensors
         if not context.gradient:
             context.gradient.append(torch.zeros_like(weight, dtype=torch.float32))
-        rows = max(1, PART // weight.shape[1])
-        for total, part in zip(context.gradient[0].split(rows), of_logits.T.split(rows), strict=True):
+        rows = max(1, GRADIENT_CHUNK_SIZE // weight.shape[1])
+        for total, part in zip(context.gradient[0].split(rows), grad_logits.T.split(rows), strict=True):
             total.add_(part @ features)
-        return of_logits @ weight, None, None
+        return grad_logits @ weight, None, None

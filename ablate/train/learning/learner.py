@@ -1,4 +1,4 @@
-"""The policy, and any reference and critic, in one process or sharded over the ranks."""
+"""The learner: the policy and, if needed, a reference model and a critic, in one process or sharded across ranks."""
 
 import copy
 import math
@@ -24,11 +24,11 @@ from ablate.train.learning.policy import Policy
 from ablate.train.learning.value_model import ValueModel
 from ablate.train.types import Batch, DivergedError, Sampling, Scores, TokenIds, Update
 
-ALONE = World()
+SINGLE_RANK = World()
 
 
 class TorchLearner:
-    """Every rank is given the whole batch and works on its share. The results are the same on all of them."""
+    """Every rank receives the whole batch and processes its share. All ranks return the same results."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class TorchLearner:
         config: TrainConfig,
         temperature: float,
         needs: frozenset[str] = frozenset(),
-        world: World = ALONE,
+        world: World = SINGLE_RANK,
         lora: LoraConfig | None = None,
     ) -> None:
         self._model = model
@@ -67,132 +67,158 @@ class TorchLearner:
         self,
         prompts: Sequence[TokenIds],
         responses: Sequence[TokenIds],
-        cut: Sampling | None = None,
+        truncated_sampling: Sampling | None = None,
         *,
         policy: bool = True,
     ) -> Scores:
         columns: dict[str, Tensor] = {}
         if not (policy or self._reference or self._critic):
             return Scores()
-        for rows, tokens in self._passes(prompts, responses, range(len(prompts))):
-            found = {}
+        for rows, tokens in self._micro_batches(prompts, responses, range(len(prompts))):
+            outputs = {}
             if policy:
-                found = self._policy(tokens, entropy=True, cut=cut, reference=self._compared(tokens, "old_ref_kl"))
+                outputs = self._policy(
+                    tokens,
+                    entropy=True,
+                    truncated_sampling=truncated_sampling,
+                    reference=self._reference_for_kl(tokens, "old_ref_kl"),
+                )
             if self._reference:
-                found["ref_logp"] = self._reference(tokens)["logp"]
+                outputs["ref_logp"] = self._reference(tokens)["logp"]
             if self._critic:
-                found["values"] = self._critic(tokens)
-            columns = columns or {name: torch.zeros(len(responses), max(map(len, responses))) for name in found}
-            for name in found if rows else ():
-                columns[name][rows, : tokens.width] = found[name].cpu()
+                outputs["values"] = self._critic(tokens)
+            columns = columns or {name: torch.zeros(len(responses), max(map(len, responses))) for name in outputs}
+            for name in outputs if rows else ():
+                columns[name][rows, : tokens.width] = outputs[name].cpu()
         self._release()
         return Scores(**{name: self._world.sum(column) for name, column in columns.items()})
 
     def update(self, minibatch: Batch, recipe: Recipe, lr: float) -> Update:
         gaps: list[Tensor] = []
 
-        def loss(tokens: Tokens, part: Batch, weights: Tensor) -> Tensor:
-            current = self._policy(tokens, entropy="entropy" in self._needs, reference=self._compared(tokens, "ref_kl"))
-            logp, old = current["logp"], part.old_logp.to(self._device)
-            if part.is_fresh:  # Only then do both sides have the same weights.
-                gaps.append((logp.detach() - old[: len(logp), : tokens.width])[tokens.mask].abs())
-            if len(logp) < len(old):  # The rest add nothing to the loss, and are there to be counted in its metrics.
-                logp = torch.cat([pad(logp, (0, old.shape[1] - tokens.width)), old[len(logp) :]])
-            if part.is_fresh:  # Left to rounding, |logp - old_logp| would have a whole gradient of a random sign.
-                logp = old + (logp - logp.detach())
-            return recipe.loss(**current | {"logp": logp}, **part.inputs(), weights=weights)
+        def loss(tokens: Tokens, micro_batch: Batch, weights: Tensor) -> Tensor:
+            outputs = self._policy(
+                tokens, entropy="entropy" in self._needs, reference=self._reference_for_kl(tokens, "ref_kl")
+            )
+            logp, old_logp = outputs["logp"], micro_batch.old_logp.to(self._device)
+            if micro_batch.is_fresh:  # Only then do `logp` and `old_logp` come from the same weights.
+                gaps.append((logp.detach() - old_logp[: len(logp), : tokens.width])[tokens.mask].abs())
+            if len(logp) < len(old_logp):  # The remaining rows add nothing to the loss, but count in its metrics.
+                logp = torch.cat([pad(logp, (0, old_logp.shape[1] - tokens.width)), old_logp[len(logp) :]])
+            # Make logp equal old_logp exactly. Otherwise rounding gives |logp - old_logp| a full-size gradient of
+            # random sign.
+            if micro_batch.is_fresh:
+                logp = old_logp + (logp - logp.detach())
+            return recipe.loss(**outputs | {"logp": logp}, **micro_batch.inputs(), weights=weights)
 
         weights = recipe.weights(**minibatch.inputs())
-        useful = rows_with_a_gradient(recipe, minibatch.advantages, weights)
-        done = self._descend("the", self._optimizer, loss, minibatch, weights, useful, lr)
+        gradient_rows = rows_with_a_gradient(recipe, minibatch.advantages, weights)
+        update = self._optimize("the", self._optimizer, loss, minibatch, weights, gradient_rows, lr)
         if not minibatch.is_fresh:
-            return done
+            return update
         total, count = map(
             sum, zip(*self._world.gather((float(torch.cat(gaps).sum()), sum(map(len, gaps)))), strict=True)
         )
-        return replace(done, gap=total / count)
+        return replace(update, gap=total / count)
 
     def update_critic(self, minibatch: Batch, recipe: Recipe, lr: float) -> Update:
-        def loss(tokens: Tokens, part: Batch, weights: Tensor) -> Tensor:
+        def loss(tokens: Tokens, micro_batch: Batch, weights: Tensor) -> Tensor:
             assert self._critic
-            return recipe.value_loss(self._critic(tokens), **part.inputs(), weights=weights)
+            return recipe.value_loss(self._critic(tokens), **micro_batch.inputs(), weights=weights)
 
-        weights, every = recipe.weights(**minibatch.inputs()), range(len(minibatch.prompts))
-        return self._descend("the critic's", self._critic_optimizer, loss, minibatch, weights, every, lr)
+        weights, all_rows = recipe.weights(**minibatch.inputs()), range(len(minibatch.prompts))
+        return self._optimize("the critic's", self._critic_optimizer, loss, minibatch, weights, all_rows, lr)
 
     def hold(self) -> None:
         if "held_weights" in self._needs:
-            self._held = {name: x.detach().clone() for name, x in self._model.named_parameters() if x.requires_grad}
+            self._held = {
+                name: weight.detach().clone() for name, weight in self._model.named_parameters() if weight.requires_grad
+            }
 
     def weights(self, *, held: bool = False) -> Iterable[tuple[str, Tensor]]:
         named = dict(self._model.named_parameters()) | (self._held if held else {})
         if self._adapter:
             return self._adapter.merged(named)
-        return ((name, sharding.whole(weight)) for name, weight in named.items())
+        return ((name, sharding.unsharded(weight)) for name, weight in named.items())
 
     def state(self) -> dict[str, Tensor]:
         parts = {"held": self._held, "critic": self._critic_optimizer.state() if self._critic else {}}
-        return self._optimizer.state() | {f"{part}/{name}": own[name] for part, own in parts.items() for name in own}
+        return self._optimizer.state() | {
+            f"{part}/{name}": tensors[name] for part, tensors in parts.items() for name in tensors
+        }
 
     def save(self, folder: Path) -> None:
         tensors = self._model.state_dict(keep_vars=True)
-        first: dict[int, str] = {}  # By identity, so that tied weights stay one tensor.
-        tied = {name: first[id(x)] for name, x in tensors.items() if first.setdefault(id(x), name) != name}
-        distinct = {name: tensors[name] for name in first.values()}
-        plain = (
-            self._adapter.merged(distinct) if self._adapter else ((n, sharding.whole(x)) for n, x in distinct.items())
+        first_names: dict[int, str] = {}  # Keyed by tensor identity, so that tied weights stay one tensor.
+        tied = {
+            name: first_names[id(tensor)]
+            for name, tensor in tensors.items()
+            if first_names.setdefault(id(tensor), name) != name
+        }
+        distinct = {name: tensors[name] for name in first_names.values()}
+        full_tensors = (
+            self._adapter.merged(distinct)
+            if self._adapter
+            else ((name, sharding.unsharded(tensor)) for name, tensor in distinct.items())
         )
-        copies = {name: tensor.detach().cpu() for name, tensor in plain if self._world.leads}
+        copies = {name: tensor.detach().cpu() for name, tensor in full_tensors if self._world.leads}
         if self._adapter:
             self._adapter.save(distinct, folder / "adapter" if self._world.leads else None)
         if self._world.leads:
-            # Transformers refuses to save some generation configs that it loads, and only the stop tokens were used.
+            # Transformers refuses to save some generation configs that it can load. Training used only the stop tokens.
             self._model.generation_config = GenerationConfig(eos_token_id=self._model.generation_config.eos_token_id)
-            self._model.save_pretrained(folder, state_dict=copies | {name: copies[twin] for name, twin in tied.items()})
+            self._model.save_pretrained(
+                folder, state_dict=copies | {name: copies[original] for name, original in tied.items()}
+            )
 
-    def _descend(
+    def _optimize(
         self,
-        whose: str,
+        message_prefix: str,
         optimizer: Optimizer,
-        loss_of: Callable[[Tokens, Batch, Tensor], Tensor],
+        loss_fn: Callable[[Tokens, Batch, Tensor], Tensor],
         minibatch: Batch,
         weights: Tensor,
-        useful: Sequence[int],
+        gradient_rows: Sequence[int],
         lr: float,
     ) -> Update:
-        """Only the `useful` rows go through the model. The others follow them in rank 0's first micro-batch."""
-        others = sorted(set(range(len(weights))) - set(useful)) if self._world.leads else []
+        """Run the forward and backward passes and take one optimizer step.
+
+        Only `gradient_rows` go through the model. The other rows are appended to rank 0's first micro-batch, so that
+        they count in the metrics.
+        """
+        skipped_rows = sorted(set(range(len(weights))) - set(gradient_rows)) if self._world.leads else []
         loss = 0.0
-        for rows, tokens in self._passes(minibatch.prompts, minibatch.responses, useful):
-            taken, others = [*(rows or [0]), *others], []
-            part = minibatch.take(taken)
-            own = weights[taken, : part.mask.shape[1]]
-            own[0] *= bool(rows)
-            part_loss = loss_of(tokens, part, own)
-            (part_loss * self._world.size).backward()  # FSDP averages over the ranks, and the weights want a sum.
-            loss += part_loss.item()
+        for rows, tokens in self._micro_batches(minibatch.prompts, minibatch.responses, gradient_rows):
+            batch_rows, skipped_rows = [*(rows or [0]), *skipped_rows], []
+            micro_batch = minibatch.take(batch_rows)
+            micro_weights = weights[batch_rows, : micro_batch.mask.shape[1]]
+            micro_weights[0] *= bool(rows)
+            micro_loss = loss_fn(tokens, micro_batch, micro_weights)
+            # FSDP averages gradients over ranks, but the loss weights assume a sum.
+            (micro_loss * self._world.size).backward()
+            loss += micro_loss.item()
         self._release()
         loss, grad_norm = sum(self._world.gather(loss)), optimizer.clip()
         if not math.isfinite(loss + grad_norm):
-            raise DivergedError(f"{whose} loss is {loss:.3g} and the gradient norm is {grad_norm:.3g}")
-        distance = optimizer.step(lr)
-        if not math.isfinite(distance):
-            raise DivergedError(f"{whose} update is not finite")
-        return Update(loss, grad_norm, distance, empty=not weights.any(), gap=0.0)
+            raise DivergedError(f"{message_prefix} loss is {loss:.3g} and the gradient norm is {grad_norm:.3g}")
+        update_norm = optimizer.step(lr)
+        if not math.isfinite(update_norm):
+            raise DivergedError(f"{message_prefix} update is not finite")
+        return Update(loss, grad_norm, update_norm, empty=not weights.any(), gap=0.0)
 
-    def _passes(
+    def _micro_batches(
         self, prompts: Sequence[TokenIds], responses: Sequence[TokenIds], rows: Sequence[int]
     ) -> Iterator[tuple[list[int], Tokens]]:
-        """This rank's micro-batches of these rows. With none, it goes through the motions on row 0."""
-        chosen = [prompts[row] for row in rows], [responses[row] for row in rows]
-        line = self._policy.line_tokens(max(len(prompts[row]) + len(responses[row]) for row in rows or [0]))
-        for places in micro_batches(*chosen, self._config.micro_tokens, self._world, packed=line > 0):
-            own = [rows[place] for place in places]
-            laid = [prompts[row] for row in own or [0]], [responses[row] for row in own or [0]]
-            yield own, Tokens(*laid, self._device, line if len(own) > 1 else 0)
+        """Yield this rank's micro-batches of `rows`. An empty micro-batch runs a dummy pass on row 0."""
+        selected = [prompts[row] for row in rows], [responses[row] for row in rows]
+        pack_length = self._policy.line_tokens(max(len(prompts[row]) + len(responses[row]) for row in rows or [0]))
+        for indices in micro_batches(*selected, self._config.micro_tokens, self._world, packed=pack_length > 0):
+            batch_rows = [rows[index] for index in indices]
+            sequences = [prompts[row] for row in batch_rows or [0]], [responses[row] for row in batch_rows or [0]]
+            yield batch_rows, Tokens(*sequences, self._device, pack_length if len(batch_rows) > 1 else 0)
 
-    def _compared(self, tokens: Tokens, need: str) -> tuple[Callable[[Tensor], Tensor], Tensor] | None:
-        """What the policy takes to give its full KL, if that is needed."""
+    def _reference_for_kl(self, tokens: Tokens, need: str) -> tuple[Callable[[Tensor], Tensor], Tensor] | None:
+        """The `reference` argument that the policy needs for its full-vocabulary KL, or None if no trick reads that."""
         if not self._reference or need not in self._needs:
             return None
         return self._reference.distribution, self._reference.features(tokens)

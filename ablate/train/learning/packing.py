@@ -1,4 +1,4 @@
-"""Lays sequences out for one forward pass: a row for each, or packed as trees of their shared beginnings."""
+"""Lay out sequences for one forward pass: one row per sequence, or packed into trees of shared prefixes."""
 
 import math
 from collections.abc import Sequence
@@ -12,14 +12,15 @@ from torch import Tensor
 from ablate.train.types import TokenIds
 
 Line = list[tuple[int, int]]
-"""The sequences in one line of the input, each with how many tokens it shares with the one before."""
+"""One row of the model's input: each sequence's index, and the length of the prefix it shares with the previous one."""
 
 
 class Tokens:
-    """With `line_tokens`, sequences are packed into lines of about that length, and a shared beginning is there once.
+    """The model's input for one forward pass.
 
-    A mask then lets each token see only its own sequence. Otherwise each has a line, padded on the right, where a
-    causal model never looks.
+    With `line_tokens`, sequences are packed into lines (input rows) of about that length, and a shared prefix is stored
+    once. An attention mask restricts each token to its own sequence. Otherwise each sequence gets its own line, padded
+    on the right, which a causal model never attends to.
     """
 
     def __init__(
@@ -29,25 +30,29 @@ class Tokens:
         lines = _packed(sequences, line_tokens) if line_tokens else [[(row, 0)] for row in range(len(sequences))]
         length = max(sum(len(sequences[row]) - shared for row, shared in line) for line in lines)
         ids, positions = np.zeros((2, len(lines), length), np.int64)
-        places = np.arange(length)
-        ends = np.tile(places + 1, (len(lines), 1))  # A token is seen by those from itself up to its end.
+        indices = np.arange(length)
+        # A token is visible to the tokens from its own index up to its end.
+        ends = np.tile(indices + 1, (len(lines), 1))
         predicting: list[Any] = [None] * len(sequences)
         for number, line in enumerate(lines):
-            path, used = places[:0], 0
+            path, used = indices[:0], 0
             for row, shared in line:
-                own = slice(used, used := used + len(sequences[row]) - shared)
-                ids[number, own], positions[number, own] = sequences[row][shared:], places[shared : len(sequences[row])]
-                path = np.concatenate([path[:shared], places[own]])
+                span = slice(used, used := used + len(sequences[row]) - shared)
+                ids[number, span], positions[number, span] = (
+                    sequences[row][shared:],
+                    indices[shared : len(sequences[row])],
+                )
+                path = np.concatenate([path[:shared], indices[span]])
                 ends[number, path] = used
                 predicting[row] = path[len(prompts[row]) - 1 :] + number * length
         self.ids = torch.from_numpy(ids).to(device)
         self.arguments: dict[str, Tensor] = {}
         if line_tokens:
-            place, end = torch.from_numpy(places).to(device), torch.from_numpy(ends).to(device)
-            seen = (place <= place[:, None]) & (place[:, None] < end[:, None, None])
-            # Added to the scores, which every kind of attention takes. The value is finite in bf16 too.
+            index, end = torch.from_numpy(indices).to(device), torch.from_numpy(ends).to(device)
+            visible = (index <= index[:, None]) & (index[:, None] < end[:, None, None])
+            # An additive mask, which every attention implementation accepts. The value is finite in bf16 too.
             self.arguments = {
-                "attention_mask": torch.where(seen, 0.0, -1e30),
+                "attention_mask": torch.where(visible, 0.0, -1e30),
                 "position_ids": torch.from_numpy(positions).to(device),
             }
         self._predicting = torch.from_numpy(np.concatenate(predicting)).to(device)
@@ -56,7 +61,7 @@ class Tokens:
         self.width = self.mask.shape[1]
 
     def gather(self, states: Tensor) -> Tensor:
-        """[lines, length, ...] -> [response tokens, ...]: the state that predicts each."""
+        """[lines, length, ...] -> [response tokens, ...]: the state that predicts each response token."""
         return states.flatten(0, 1).index_select(0, self._predicting)
 
     def spread(self, values: Tensor) -> Tensor:
@@ -70,7 +75,7 @@ def length_mask(rows: Sequence[Sequence[Any]]) -> Tensor:
 
 
 def padded(rows: Sequence[Sequence[float]], dtype: type) -> Tensor:
-    """[B, T], with 0 beyond each row's end."""
+    """Pad the rows with 0 into a [B, T] tensor."""
     mask = length_mask(rows).numpy()
     table: Any = np.zeros(mask.shape, dtype)
     table[mask] = np.fromiter(chain.from_iterable(rows), dtype)
@@ -78,16 +83,22 @@ def padded(rows: Sequence[Sequence[float]], dtype: type) -> Tensor:
 
 
 def _packed(sequences: list[TokenIds], line_tokens: int) -> list[Line]:
-    """In sorted order, each sequence shares the most with the one before. Lines come out about equally full."""
+    """Pack the sequences into lines of about equal length.
+
+    Sorting places each sequence after the one with which it shares the longest prefix.
+    """
     order = sorted(range(len(sequences)), key=sequences.__getitem__)
-    shares = [0, *(_shared(sequences[first], sequences[second]) for first, second in pairwise(order))]
-    total = sum(map(len, sequences)) - sum(shares)
+    prefix_lengths = [
+        0,
+        *(_shared_prefix_length(sequences[first], sequences[second]) for first, second in pairwise(order)),
+    ]
+    total = sum(map(len, sequences)) - sum(prefix_lengths)
     count = math.ceil(total / line_tokens)
     capacity = max(total / count, *map(len, sequences))
     while True:
         lines: list[Line] = []
         used = math.inf
-        for row, shared in zip(order, shares, strict=True):
+        for row, shared in zip(order, prefix_lengths, strict=True):
             if (used := used + len(sequences[row]) - shared) <= capacity:
                 lines[-1].append((row, shared))
             else:
@@ -98,6 +109,6 @@ def _packed(sequences: list[TokenIds], line_tokens: int) -> list[Line]:
         capacity = min(capacity * 1.05, 2 * line_tokens)
 
 
-def _shared(first: TokenIds, second: TokenIds) -> int:
+def _shared_prefix_length(first: TokenIds, second: TokenIds) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))

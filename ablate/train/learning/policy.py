@@ -1,4 +1,4 @@
-"""Log-probabilities and entropy of response tokens, a chunk of logits at a time."""
+"""Log-probabilities and entropy of response tokens, computed one chunk of logits at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +14,13 @@ from ablate.train.learning.packing import Tokens
 from ablate.train.types import Sampling
 
 CHUNK_LOGITS = 2**24
-LONGEST_LINE = 1024  # A mask grows with the square of a line, and keeps a GPU from its fastest attention.
-WINDOWS = ("sliding_window", "window_size", "attention_chunk_size", "max_position_embeddings")
+MAX_LINE_TOKENS = 1024  # The mask is quadratic in the line length, and rules out a GPU's fastest attention kernel.
+WINDOW_SETTINGS = ("sliding_window", "window_size", "attention_chunk_size", "max_position_embeddings")
 PROBE = [(1, 2), (1, 2), (3,)], [(4, 5, 6, 7), (4, 8, 9), (2, 1, 3)]
 
 
 class Policy(nn.Module):
-    """A causal LM whose output head sees only response positions, so [B, T, vocabulary] logits never exist."""
+    """A causal LM that applies its output head only at response positions, never building [B, T, vocabulary] logits."""
 
     def __init__(self, model: PreTrainedModel, temperature: float, precision: str) -> None:
         super().__init__()
@@ -31,14 +31,17 @@ class Policy(nn.Module):
         self._splits_at_head = True
         self._splits_at_head = self._head_gives_the_logits()
         config = model.config.get_text_config()
-        windows = [size for name in WINDOWS if type(size := getattr(config, name, None)) is int and size > 0]
-        # A line may come out twice as long as was asked, and a mask of ours would override a window.
-        self._longest_line = min([LONGEST_LINE, *(size // 2 for size in windows)]) if self._packs_exactly() else 0
+        windows = [size for name in WINDOW_SETTINGS if type(size := getattr(config, name, None)) is int and size > 0]
+        # A line can be twice the requested length, and our mask would override the model's attention window.
+        self._max_line_tokens = min([MAX_LINE_TOKENS, *(size // 2 for size in windows)]) if self._packs_exactly() else 0
         self._width = getattr(config, "hidden_size", 0)
 
     def line_tokens(self, longest: int) -> int:
-        """For `Tokens`, given the longest sequence. Up to the model's width, attention costs little beside the rest."""
-        return min(max(longest, self._width), self._longest_line) if longest <= self._longest_line else 0
+        """The line length to pack to, given the longest sequence, or 0 for no packing.
+
+        Up to the model's hidden size, attention is cheap compared with the other layers.
+        """
+        return min(max(longest, self._width), self._max_line_tokens) if longest <= self._max_line_tokens else 0
 
     def forward(
         self,
@@ -46,39 +49,43 @@ class Policy(nn.Module):
         *,
         entropy: bool = False,
         reference: tuple[Callable[[Tensor], Tensor], Tensor] | None = None,
-        cut: Sampling | None = None,
+        truncated_sampling: Sampling | None = None,
     ) -> dict[str, Tensor]:
-        """[B, T] `logp`, and if asked `entropy`, `ref_kl` and `cut_logp`.
+        """Return [B, T] `logp` and, if requested, `entropy`, `ref_kl` and `truncated_logp`.
 
-        `reference` holds the reference's `distribution` and `features`.
+        `reference` holds the reference model's `distribution` and `features`.
         """
         features = tokens.gather(self._features(tokens.ids, **tokens.arguments))
-        # With several chunks, each one's logits are made again in the backward pass and not kept until then.
+        # With several chunks, the backward pass recomputes each chunk's logits instead of storing them.
         recompute = torch.is_grad_enabled() and len(features) > self._rows
         layer = self.model.get_output_embeddings()
         is_shared = recompute and self._splits_at_head and type(layer) is nn.Linear and layer.weight.requires_grad
         head = SharedHead(layer, self._precision) if is_shared else None
 
-        def reduce(own: Tensor, rows: slice) -> dict[str, Tensor]:
-            logp = self.distribution(own, head)
+        def reduce(chunk_features: Tensor, rows: slice) -> dict[str, Tensor]:
+            logp = self.distribution(chunk_features, head)
             values = {"logp": logp.gather(1, tokens.targets[rows, None])[:, 0]}
             if entropy:
                 values["entropy"] = -(logp.exp() * _finite(logp)).sum(-1)
             if reference:
-                gap = _finite(logp) - _finite(reference[0](reference[1][rows]))
-                values["ref_kl"] = (logp.exp() * gap).sum(-1)
-            if cut:
-                values["cut_logp"] = values["logp"] - _kept_mass(logp, cut).log()
+                log_ratio = _finite(logp) - _finite(reference[0](reference[1][rows]))
+                values["ref_kl"] = (logp.exp() * log_ratio).sum(-1)
+            if truncated_sampling:
+                values["truncated_logp"] = values["logp"] - _kept_mass(logp, truncated_sampling).log()
             return values
 
         chunks = []
-        for index, own in enumerate(features.split(self._rows)):
+        for index, chunk_features in enumerate(features.split(self._rows)):
             rows = slice(index * self._rows, (index + 1) * self._rows)
-            chunks.append(checkpoint(reduce, own, rows, use_reentrant=False) if recompute else reduce(own, rows))
+            chunks.append(
+                checkpoint(reduce, chunk_features, rows, use_reentrant=False)
+                if recompute
+                else reduce(chunk_features, rows)
+            )
         return {name: tokens.spread(torch.cat([chunk[name] for chunk in chunks])) for name in chunks[0]}
 
     def features(self, tokens: Tokens) -> Tensor:
-        """What `distribution` takes, for each response token."""
+        """The input to `distribution` for each response token."""
         return tokens.gather(self._features(tokens.ids, **tokens.arguments))
 
     def distribution(self, features: Tensor, head: SharedHead | None = None) -> Tensor:
@@ -88,12 +95,12 @@ class Policy(nn.Module):
         return (logits.float() if self._temperature == 1 else logits.float() / self._temperature).log_softmax(-1)
 
     def _features(self, ids: Tensor, **arguments: Tensor) -> Tensor:
-        """The output head's input, or the logits of a model that cannot be split there."""
+        """The output head's input, or the logits if the model cannot be split at its head."""
         captured: list[Tensor] = []
 
-        def capture(_: nn.Module, given: tuple[Tensor, ...]) -> Tensor:
-            captured.append(given[0])
-            return given[0][:, :1]
+        def capture(_: nn.Module, head_inputs: tuple[Tensor, ...]) -> Tensor:
+            captured.append(head_inputs[0])
+            return head_inputs[0][:, :1]
 
         with models.compute_in(self._precision, ids.device):
             if not self._splits_at_head:
@@ -104,7 +111,7 @@ class Policy(nn.Module):
         return captured[0]
 
     def _head(self, features: Tensor, head: SharedHead | None = None) -> Tensor:
-        """The output layer, and the ways in which known architectures go on from it."""
+        """Apply the output layer, and the logit scaling or soft-capping that known architectures apply after it."""
         config: Any = self.model.config.get_text_config()
         logits: Tensor = (head or self.model.get_output_embeddings())(features)
         if scale := getattr(config, "logit_scale", None):
@@ -117,7 +124,10 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def _head_gives_the_logits(self) -> bool:
-        """An architecture that does something else after its output layer gets whole logits: slower, but right."""
+        """Whether `_head` reproduces the model's logits.
+
+        If it does not, the policy uses the model's full logits, which is slower but correct.
+        """
         ids = torch.arange(1, 5, device=self.model.device)[None]
         with models.compute_in(self._precision, ids.device):
             expected = models.forward(self.model, ids, use_cache=False).logits.float()
@@ -128,7 +138,11 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def _packs_exactly(self) -> bool:
-        """Not where tokens meet outside attention, as in a recurrent layer, or where the model places them itself."""
+        """Whether packing leaves the logits unchanged.
+
+        It does not if tokens interact outside attention, as in a recurrent layer, or if the model computes its own
+        positions.
+        """
 
         def logits(line_tokens: int) -> Tensor:
             tokens = Tokens(*PROBE, self.model.device, line_tokens)
@@ -137,16 +151,16 @@ class Policy(nn.Module):
         expected = logits(0)
         try:
             return bool((logits(64) - expected).abs().max() <= 1e-4 * expected.std())
-        except (AssertionError, IndexError, RuntimeError, TypeError, ValueError):  # It takes no such mask.
+        except (AssertionError, IndexError, RuntimeError, TypeError, ValueError):  # The model rejects a 4-D mask.
             return False
 
 
-def _kept_mass(logp: Tensor, cut: Sampling) -> Tensor:
-    """The probability of the tokens that top-k and then top-p leave."""
-    cumulative = logp.exp().topk(min(cut.top_k or logp.shape[1], logp.shape[1])).values.cumsum(-1)
-    return cumulative.gather(1, torch.searchsorted(cumulative, cut.top_p * cumulative[:, -1:]))[:, 0]
+def _kept_mass(logp: Tensor, truncated_sampling: Sampling) -> Tensor:
+    """The total probability of the tokens that top-k and then top-p keep."""
+    cumulative = logp.exp().topk(min(truncated_sampling.top_k or logp.shape[1], logp.shape[1])).values.cumsum(-1)
+    return cumulative.gather(1, torch.searchsorted(cumulative, truncated_sampling.top_p * cumulative[:, -1:]))[:, 0]
 
 
 def _finite(logp: Tensor) -> Tensor:
-    """Some models rule a token out with -inf, and 0 x inf is NaN."""
+    """Some models mask tokens with -inf, and 0 x inf is NaN."""
     return logp.clamp(min=-1e4)

@@ -22,12 +22,13 @@ from ablate.train.learning.value_model import ValueModel
 
 
 def place(policy: Policy | ValueModel, config: TrainConfig) -> None:
-    """Move a policy or a critic from the CPU to where it trains."""
+    """Move a policy or a critic from the CPU to its training device, and shard it if the config says so."""
     names = policy.model._no_split_modules or ()
     layers = [module for module in policy.model.modules() if type(module).__name__ in names]
     if config.activation_checkpointing:
         for layer in layers:
-            layer.forward = _recomputed(layer.forward)  # The model's own switch works only with dropout on.
+            # The model's own switch works only in training mode, which enables dropout.
+            layer.forward = _recomputed(layer.forward)
     if not config.sharded:
         policy.to(config.device)
         return
@@ -45,7 +46,7 @@ def place(policy: Policy | ValueModel, config: TrainConfig) -> None:
 
 
 def release(policy: object) -> None:
-    """Give up the gathered weights that a forward pass with no backward pass leaves behind."""
+    """Free the all-gathered weights that remain after a forward pass with no backward pass."""
     if isinstance(policy, FSDPModule):
         policy.reshard()
 
@@ -54,8 +55,8 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """Every rank must call this for the same tensors in the same order."""
+def unsharded(tensor: Tensor) -> Tensor:
+    """Gather a sharded tensor. Every rank must call this for the same tensors in the same order."""
     if not isinstance(tensor, DTensor):
         return tensor
     return cast(DTensor, tensor.detach().to(tensor.device_mesh.device_type)).full_tensor()

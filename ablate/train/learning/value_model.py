@@ -12,15 +12,15 @@ from ablate.train.learning.packing import Tokens
 
 
 class ValueModel(nn.Module):
-    """A copy of the starting model's body, under a linear head that starts at 0 and so needs no seed."""
+    """A copy of the starting model's backbone, plus a linear head that is initialised to 0 and so needs no seed."""
 
-    def __init__(self, start: PreTrainedModel, precision: str) -> None:
+    def __init__(self, policy_model: PreTrainedModel, precision: str) -> None:
         super().__init__()
-        self.model = cast(PreTrainedModel, copy.deepcopy(start.base_model))
+        self.model = cast(PreTrainedModel, copy.deepcopy(policy_model.base_model))
         self._precision = precision
         with torch.no_grad():
-            width = self._states(torch.arange(1, 3, device=start.device)[None]).shape[-1]
-        # The bias is the last entry. As a tensor of its own it would leave most ranks an empty shard.
+            width = self._states(torch.arange(1, 3, device=policy_model.device)[None]).shape[-1]
+        # The bias is the last element. As a separate tensor, it would give most ranks an empty shard.
         self.head = nn.Parameter(torch.zeros(width + 1))
 
     def forward(self, tokens: Tokens) -> Tensor:

@@ -1,4 +1,4 @@
-"""From a rollout to a batch: the old policy's view of it, and its advantages."""
+"""Turn a rollout into a training batch: score it under the old policy and compute its advantages."""
 
 from dataclasses import replace
 from typing import Any
@@ -37,17 +37,19 @@ def prepare(
     old = learner.score(prompts, responses, truncated_sampling, policy=not reuse_sampler_logp)
     sampler_logp = padded([completion.logp for completion in completions], np.float32)
     if reuse_sampler_logp:
-        old = replace(old, logp=sampler_logp, entropy=padded([each.entropy for each in completions], np.float32))
+        old = replace(
+            old, logp=sampler_logp, entropy=padded([completion.entropy for completion in completions], np.float32)
+        )
     assert old.logp is not None
     assert old.entropy is not None
-    if old.cut_logp is not None:
-        sampler_logp += old.logp - old.cut_logp
+    if old.truncated_logp is not None:
+        sampler_logp += old.logp - old.truncated_logp
     tally.add("policy/entropy", old.entropy, mask)
     if not reuse_sampler_logp:
         tally.add(SAMPLER_GAP, (old.logp - sampler_logp).abs(), mask)
     if old.ref_logp is not None:
-        gap = (old.ref_logp - old.logp).double()
-        tally.add(REFERENCE_KL, gap.expm1() - gap, mask)
+        log_ratio = (old.ref_logp - old.logp).double()
+        tally.add(REFERENCE_KL, log_ratio.expm1() - log_ratio, mask)
     inputs = {
         "mask": mask,
         "groups": rollout.groups,
@@ -71,5 +73,5 @@ def prepare(
 
 def _measure_critic(values: Tensor, returns: Tensor, tally: Tally) -> None:
     tally.add("critic/value", values)
-    if returns.max() - returns.min() > 1e-6:  # Equal returns leave nothing to explain.
+    if returns.max() - returns.min() > 1e-6:  # Explained variance is undefined for constant returns.
         tally.note("critic/explained_variance", float(1 - (returns - values).double().var() / returns.double().var()))

@@ -1,4 +1,4 @@
-"""Finds the prompts that are too long, without tokenising those that cannot be."""
+"""Find overlong prompts, tokenising only those that could exceed the limit."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ from ablate.tasks.problem import Problem, Split
 from ablate.tasks.problems import Problems
 from ablate.train.rollouts.tokenizer import Tokenizer
 
-TOKENS_A_TURN = 32  # More than any chat template spends on a message's role and end.
-_overlong: dict[tuple[str, str], NDArray[np.bool_]] = {}  # Forked workers inherit it.
+MAX_TOKENS_PER_TURN = 32  # More than any chat template uses for a message's role and end markers.
+_overlong_cache: dict[tuple[str, str], NDArray[np.bool_]] = {}  # Forked workers inherit it.
 
 
 @dataclass(frozen=True)
@@ -22,50 +22,52 @@ class Fitted:
     dataset: Dataset
     overlong: Counter[Split]
     longest: int
-    """No prompt has more tokens."""
+    """An upper bound on the prompt length, in tokens."""
 
     def metrics(self) -> dict[str, float]:
         return {OVERLONG + split: count for split, count in self.overlong.items() if count}
 
 
 def fit(dataset: Dataset, tokenizer: Tokenizer) -> Fitted:
-    """Counts the overlong prompts, and refuses them or takes them out as `data.overlong` says."""
+    """Count the overlong prompts, and reject or filter them according to `data.overlong`."""
     counts: Counter[Split] = Counter()
     longest = 0
 
-    def fitted(split: Split, problems: Problems) -> Problems:
+    def fit_split(split: Split, problems: Problems) -> Problems:
         nonlocal longest
-        longest = max(longest, int(min(tokenizer.prompt_limit, _bounds(problems, tokenizer).max(initial=0))))
-        over = overlong(problems, tokenizer)
-        counts[split] += int(over.sum())
-        if over.any() and tokenizer.data.overlong == "refuse":
-            raise tokenizer.refusal(problems.take(over)[0], int(over.sum()))
-        if tokenizer.data.overlong != "filter" or not over.any():
+        longest = max(longest, int(min(tokenizer.prompt_limit, _length_bounds(problems, tokenizer).max(initial=0))))
+        is_overlong = overlong(problems, tokenizer)
+        counts[split] += int(is_overlong.sum())
+        if is_overlong.any() and tokenizer.data.overlong == "refuse":
+            raise tokenizer.overlong_error(problems.take(is_overlong)[0], int(is_overlong.sum()))
+        if tokenizer.data.overlong != "filter" or not is_overlong.any():
             return problems
-        if over.all():
+        if is_overlong.all():
             raise InputError(
                 f"every prompt of a set in data.{split} has more than {tokenizer.prompt_limit} tokens.",
                 keys=[f"data.{split}", "data.max_prompt_tokens"],
             )
-        return problems.take(~over)
+        return problems.take(~is_overlong)
 
-    return Fitted(dataset.changed(fitted), counts, longest)
+    return Fitted(dataset.changed(fit_split), counts, longest)
 
 
 def overlong(problems: Problems, tokenizer: Tokenizer) -> NDArray[np.bool_]:
     key = problems.digest, tokenizer.signature
-    if key not in _overlong:
-        found = _bounds(problems, tokenizer) > tokenizer.prompt_limit
-        found[found] = [len(tokenizer.whole_prompt(each)) > tokenizer.prompt_limit for each in problems.take(found)]
-        _overlong[key] = found
-    return _overlong[key]
+    if key not in _overlong_cache:
+        is_overlong = _length_bounds(problems, tokenizer) > tokenizer.prompt_limit
+        is_overlong[is_overlong] = [
+            len(tokenizer.whole_prompt(problem)) > tokenizer.prompt_limit for problem in problems.take(is_overlong)
+        ]
+        _overlong_cache[key] = is_overlong
+    return _overlong_cache[key]
 
 
-def _bounds(problems: Problems, tokenizer: Tokenizer) -> NDArray[np.int64]:
-    """A token holds at least one byte."""
-    around = len(tokenizer.whole_prompt(Problem("1", "")))
+def _length_bounds(problems: Problems, tokenizer: Tokenizer) -> NDArray[np.int64]:
+    """An upper bound on each prompt's token count, given that a token covers at least one byte."""
+    template_tokens = len(tokenizer.whole_prompt(Problem("1", "")))
     copies = tokenizer.data.template.count("{question}")
     bounds: NDArray[np.int64] = (
-        around + copies * problems.facts["bytes"] + TOKENS_A_TURN * problems.facts["turns"].clip(1)
+        template_tokens + copies * problems.facts["bytes"] + MAX_TOKENS_PER_TURN * problems.facts["turns"].clip(1)
     )
     return bounds

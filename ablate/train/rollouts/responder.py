@@ -1,4 +1,4 @@
-"""From problems to graded responses."""
+"""Sample and grade responses to problems."""
 
 import time
 from collections import defaultdict
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ablate.rewards.grader import Grade, Grader, tolerance, too_many
+from ablate.rewards.grader import Grade, Grader, tolerance, too_many_faults
 from ablate.rewards.marks import Attempt
 from ablate.seeds import derive_seed
 from ablate.tasks.problem import Problem
@@ -62,38 +62,43 @@ class Responder:
     max_errors: float
 
     def respond(
-        self, problems: Sequence[Problem], samples: int, sampling: Sampling, seed: int, watch: Stopwatch, step: int
+        self, problems: Sequence[Problem], samples: int, sampling: Sampling, seed: int, stopwatch: Stopwatch, step: int
     ) -> list[Group]:
-        """A group of `samples` responses for each problem, each from its own random stream under `seed`.
+        """Return a group of `samples` responses per problem. Each response has its own random stream under `seed`.
 
-        `step` is how many the policy has made.
+        `step` is the number of training steps completed so far.
         """
-        tolerated = tolerance(self.max_errors, len(problems) * samples, samples)
-        parallel = self.world.tensor_parallel
-        share = range(self.world.rank // parallel, len(problems), self.world.size // parallel)
-        own: dict[int, Group] | DivergedError
+        max_faults = tolerance(self.max_errors, len(problems) * samples, samples)
+        tensor_parallel = self.world.tensor_parallel
+        rank_indices = range(self.world.rank // tensor_parallel, len(problems), self.world.size // tensor_parallel)
+        rank_groups: dict[int, Group] | DivergedError
         try:
-            with watch.phase("sample"):
-                requests = [self._request(problems[index], samples, seed, index) for index in share]
+            with stopwatch.phase("sample"):
+                requests = [self._request(problems[index], samples, seed, index) for index in rank_indices]
                 sampled = self.sampler.sample(requests, sampling)
-            with watch.phase("grade"):
-                graded = self._graded([problems[index] for index in share], requests, sampled, step, tolerated)
-                own = dict(zip(share, graded, strict=True))
+            with stopwatch.phase("grade"):
+                graded = self._graded([problems[index] for index in rank_indices], requests, sampled, step, max_faults)
+                rank_groups = dict(zip(rank_indices, graded, strict=True))
         except DivergedError as error:
-            own = error  # Every rank must learn of it, or the others would wait for this one.
+            rank_groups = error  # Send the error to every rank, or the others would wait for this one.
         groups: dict[int, Group] = {}
-        with watch.phase("sample"):
-            for part in self.world.gather(own)[::parallel]:
-                if isinstance(part, DivergedError):
-                    raise part
-                groups |= part
+        with stopwatch.phase("sample"):
+            for gathered in self.world.gather(rank_groups)[::tensor_parallel]:
+                if isinstance(gathered, DivergedError):
+                    raise gathered
+                groups |= gathered
         ordered = [groups[index] for index in range(len(problems))]
-        if len(faults := [each.grade.message for group in ordered for each in group if each.grade.fault]) > tolerated:
-            raise too_many(faults, len(problems) * samples)
+        if (
+            len(faults := [response.grade.message for group in ordered for response in group if response.grade.fault])
+            > max_faults
+        ):
+            raise too_many_faults(faults, len(problems) * samples)
         return ordered
 
     def _request(self, problem: Problem, samples: int, seed: int, index: int) -> Request:
-        return Request(self.tokenizer.prompt(problem), tuple(derive_seed(seed, index, each) for each in range(samples)))
+        return Request(
+            self.tokenizer.prompt(problem), tuple(derive_seed(seed, index, sample) for sample in range(samples))
+        )
 
     def _graded(
         self,
@@ -101,13 +106,13 @@ class Responder:
         requests: list[Request],
         sampled: list[list[Completion]],
         step: int,
-        tolerated: float,
+        max_faults: float,
     ) -> Iterator[Group]:
         attempts = [
-            [Attempt(problem, self.tokenizer.text(each), each.ids, step) for each in completions]
+            [Attempt(problem, self.tokenizer.text(completion), completion.ids, step) for completion in completions]
             for problem, completions in zip(problems, sampled, strict=True)
         ]
-        for request, *columns in zip(requests, attempts, sampled, self.grader.grade(attempts, tolerated), strict=True):
+        for request, *columns in zip(requests, attempts, sampled, self.grader.grade(attempts, max_faults), strict=True):
             yield tuple(
                 Response(attempt.problem, request.prompt, completion, attempt.response, grade)
                 for attempt, completion, grade in zip(*columns, strict=True)

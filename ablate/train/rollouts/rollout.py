@@ -1,4 +1,4 @@
-"""One step's responses: sampled, shaped, filtered and refilled."""
+"""Collect one step's responses: sample, shape the rewards, filter groups, and refill the batch."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -24,17 +24,17 @@ from ablate.train.types import Sampling
 
 @dataclass(frozen=True)
 class Rollout:
-    """The responses to train on, group after group, and metrics over all that were sampled."""
+    """The responses to train on, ordered by group, and metrics over all sampled responses."""
 
     responses: tuple[Response, ...]
     rewards: Tensor
-    """Shaped. [B], or [B, K] where a trick needs their parts."""
+    """Shaped rewards: [B], or [B, K] if a trick needs the components."""
     greedy_rewards: Tensor | None
     groups: Tensor
     sampled: tuple[Response, ...]
     metrics: dict[str, float]
     starved: str | None
-    """Why the batch is not full, if it is not."""
+    """The reason why the batch could not be filled, or None if it is full."""
 
     @property
     def totals(self) -> Tensor:
@@ -49,11 +49,11 @@ class Collector:
         self._seed = seed
         self.sampling = Sampling(config.max_tokens, config.temperature, config.top_k, config.top_p)
 
-    def collect(self, position: Position, recipe: Recipe, watch: Stopwatch) -> Rollout:
-        """Advances `position` past the problems and tokens that it used."""
+    def collect(self, position: Position, recipe: Recipe, stopwatch: Stopwatch) -> Rollout:
+        """Collect a rollout, and advance the problem and token counts in `position`."""
         config = self._config
         stream = shuffled_epochs(self._problems, self._seed, position.problems_drawn)
-        wanted, rounds = config.prompts * config.group_size, round_budget(recipe)
+        batch_size, rounds = config.prompts * config.group_size, round_budget(recipe)
         sampled: list[Response] = []
         rewards: list[Tensor] = []
         accepted: list[int] = []
@@ -61,41 +61,43 @@ class Collector:
             problems = list(islice(stream, config.prompts))
             position.problems_drawn += config.prompts
             seed = derive_seed(self._seed, "rollout", position.step, round_)
-            groups = self._responder.respond(problems, config.group_size, self.sampling, seed, watch, position.step - 1)
+            groups = self._responder.respond(
+                problems, config.group_size, self.sampling, seed, stopwatch, position.step - 1
+            )
             responses = [response for group in groups for response in group]
             inputs = self._inputs(responses, position, seed)
             rewards.append(recipe.shape(**inputs))
             accepted += (len(sampled) + recipe.keep(**inputs).nonzero()[:, 0]).tolist()
             sampled += responses
-            if len(accepted) >= wanted:
+            if len(accepted) >= batch_size:
                 break
-        rows, shaped = accepted[:wanted], torch.cat(rewards)
+        rows, shaped = accepted[:batch_size], torch.cat(rewards)
         starved = None
-        if len(rows) < wanted:
+        if len(rows) < batch_size:
             starved = (
                 f"the group filter kept {len(rows) // config.group_size} of {len(sampled) // config.group_size} groups "
-                f"in {rounds} rounds, and a batch needs {config.prompts}. The mean score was "
+                f"in {rounds} rounds, but a batch needs {config.prompts}. The mean score was "
                 f"{np.mean([response.grade.score for response in sampled]):.3f}"
             )
         kept = tuple(sampled[row] for row in rows)
         greedy: list[Response] = []
         greedy_rewards = None
         if "greedy_rewards" in needs(recipe) and not starved:
-            greedy, greedy_rewards = self._greedy(kept, position, recipe, watch)
+            greedy, greedy_rewards = self._greedy(kept, position, recipe, stopwatch)
         metrics = self._measure(sampled, _summed(shaped), [] if starved else rows, greedy)
         position.tokens += int(metrics["tokens/generated"])
         metrics["tokens/total"] = position.tokens
-        numbers = torch.arange(len(rows)) // config.group_size
-        return Rollout(kept, shaped[rows], greedy_rewards, numbers, tuple(sampled), metrics, starved)
+        group_ids = torch.arange(len(rows)) // config.group_size
+        return Rollout(kept, shaped[rows], greedy_rewards, group_ids, tuple(sampled), metrics, starved)
 
     def _greedy(
-        self, kept: Sequence[Response], position: Position, recipe: Recipe, watch: Stopwatch
+        self, kept: Sequence[Response], position: Position, recipe: Recipe, stopwatch: Stopwatch
     ) -> tuple[list[Response], Tensor]:
-        """The greedy response to each prompt, and its shaped reward for each of that prompt's responses."""
+        """Return the greedy response to each prompt, and its shaped reward repeated for each response in the group."""
         size, seed = self._config.group_size, derive_seed(self._seed, "greedy", position.step)
         problems = [response.problem for response in kept[::size]]
         greedy = Sampling(self._config.max_tokens, temperature=0)
-        groups = self._responder.respond(problems, 1, greedy, seed, watch, position.step - 1)
+        groups = self._responder.respond(problems, 1, greedy, seed, stopwatch, position.step - 1)
         responses = [response for (response,) in groups]
         inputs = self._inputs(responses, position, seed) | {"groups": torch.arange(len(responses))}
         return responses, measured(recipe, None).shape(**inputs).repeat_interleave(size, 0)
@@ -117,7 +119,7 @@ class Collector:
     def _measure(
         self, sampled: Sequence[Response], shaped: Tensor, trained: list[int], greedy: Sequence[Response]
     ) -> dict[str, float]:
-        """Over everything sampled: after a group filter, the rewards would say more of the filter than the policy."""
+        """Measure all sampled responses. Rewards after a group filter would reflect the filter more than the policy."""
         columns = self._columns(sampled)
         raw, lengths = _summed(columns["rewards"]), columns["lengths"]
         everything = torch.ones(len(sampled), dtype=torch.bool)
@@ -144,9 +146,9 @@ def _summed(rewards: Tensor) -> Tensor:
 
 
 def shuffled_epochs(problems: Problems, seed: int, start: int = 0) -> Iterator[Problem]:
-    """The problems for ever, each epoch in a new order. A batch may span the end of an epoch."""
-    first, offset = divmod(start, len(problems))
-    for epoch in count(first):
+    """Yield the problems endlessly, reshuffled each epoch. A batch may span two epochs."""
+    first_epoch, offset = divmod(start, len(problems))
+    for epoch in count(first_epoch):
         order = np.random.default_rng(derive_seed(seed, "data", epoch)).permutation(len(problems))
-        for index in order[offset if epoch == first else 0 :]:
+        for index in order[offset if epoch == first_epoch else 0 :]:
             yield problems[index]

@@ -1,4 +1,4 @@
-"""Problems to prompt ids, and response ids to text. Ids are never decoded and encoded again."""
+"""Convert problems to prompt ids, and response ids to text. Ids are never decoded and re-encoded."""
 
 import json
 import math
@@ -35,8 +35,8 @@ class Tokenizer:
                 reason = "this model's chat template does not read it" if self._chat else "no chat template is in use"
                 key = f"model.template_options.{name}"
                 raise InputError(f"{key} would have no effect: {reason}.", keys=[key])
-        model = AutoConfig.from_pretrained(folder, trust_remote_code=trusted).get_text_config()
-        self._context: float = getattr(model, "max_position_embeddings", None) or math.inf
+        model_config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted).get_text_config()
+        self._context: float = getattr(model_config, "max_position_embeddings", None) or math.inf
         self.response_limit = max(config.rollout.max_tokens, config.eval.max_tokens or 0)
         self.prompt_limit = min(self.data.max_prompt_tokens or math.inf, self._context - self.response_limit)
         if self.prompt_limit < 1:
@@ -46,11 +46,11 @@ class Tokenizer:
                 keys=["rollout.max_tokens", "eval.max_tokens"],
             )
         self.signature = repr((folder, config.model, self.data.system, self.data.template, self.prompt_limit))
-        # The only thing taken from the checkpoint's generation config: a chat model may name a second EOS there.
+        # Only the EOS ids are read from the model's generation config, where a chat model may list a second EOS.
         generation = folder / "generation_config.json"
         declared = [
             self._tokenizer.eos_token_id,
-            getattr(model, "eos_token_id", None),
+            getattr(model_config, "eos_token_id", None),
             json.loads(generation.read_bytes()).get("eos_token_id") if generation.is_file() else None,
         ]
         self.stop_ids = frozenset(
@@ -58,43 +58,43 @@ class Tokenizer:
         )
 
     def prompt(self, problem: Problem) -> TokenIds:
-        """The ids that the policy continues, cut as verl cuts them if `data.overlong` says so."""
+        """The prompt's token ids, truncated in the same way as in verl if `data.overlong` asks for truncation."""
         ids = self.whole_prompt(problem)
         if len(ids) <= self.prompt_limit:
             return ids
         limit = int(self.prompt_limit)
         head = {"left": 0, "middle": limit // 2, "right": limit}.get(self.data.overlong)
         if head is None:
-            raise self.refusal(problem, 1)
+            raise self.overlong_error(problem, 1)
         return ids[:head] + ids[len(ids) - (limit - head) :]
 
     def whole_prompt(self, problem: Problem) -> TokenIds:
         text, bos = self._rendered(problem), self._tokenizer.bos_token
-        has_own_start = self._chat or (bos is not None and text.startswith(bos))
-        ids = tuple(self._tokenizer.encode(text, add_special_tokens=not has_own_start, verbose=False))
+        has_special_tokens = self._chat or (bos is not None and text.startswith(bos))
+        ids = tuple(self._tokenizer.encode(text, add_special_tokens=not has_special_tokens, verbose=False))
         if not ids:
-            raise InputError(f"the model's tokenizer finds no tokens in {text!r:.80}. Are its files missing?")
+            raise InputError(f"the model's tokenizer finds no tokens in {text!r:.80}. Are the tokenizer files missing?")
         return ids
 
-    def refusal(self, problem: Problem, count: int) -> InputError:
-        key, limit = "data.max_prompt_tokens", f"data.max_prompt_tokens, {self.prompt_limit}"
+    def overlong_error(self, problem: Problem, count: int) -> InputError:
+        key, limit = "data.max_prompt_tokens", f"data.max_prompt_tokens ({self.prompt_limit})"
         if self.prompt_limit != self.data.max_prompt_tokens:
             key = "rollout.max_tokens"
-            limit = f"the {self.prompt_limit} that rollout.max_tokens leaves of this model's context of {self._context}"
+            limit = f"the {self.prompt_limit} left in this model's context of {self._context} after rollout.max_tokens"
         return InputError(
-            f"{count} of the prompts {'has' if count == 1 else 'have'} more tokens than {limit}. One has "
-            f"{len(self.whole_prompt(problem))}: {problem.question!r:.80}. Set data.overlong to filter, left, right or "
-            "middle, or change the limit.",
+            f"{count} of the prompts {'has' if count == 1 else 'have'} more tokens than {limit}. "
+            f"For example, this one has {len(self.whole_prompt(problem))}: {problem.question!r:.80}. "
+            "Set data.overlong to filter, left, right or middle, or change the limit.",
             keys=[key, "data.overlong"],
         )
 
     def text(self, completion: Completion) -> str:
-        """The response without its EOS. A padded vocabulary can yield ids that have no text."""
+        """Decode the response without its EOS. Ids from a padded vocabulary that have no text are skipped."""
         ids = completion.ids if completion.truncated else completion.ids[:-1]
         return self._decoded(ids)
 
     def shown(self, ids: TokenIds) -> str:
-        """With the special tokens."""
+        """Decode for display, keeping special tokens."""
         return str(self._tokenizer.decode([id_ for id_ in ids if id_ < self._size]))
 
     def save(self, folder: Path) -> None:
@@ -108,10 +108,13 @@ class Tokenizer:
         if self.data.system:
             turns = (("system", self.data.system), *(turn for turn in turns if turn[0] != "system"))
         messages = [{"role": role, "content": content} for role, content in turns]
-        asked = next((each for each in reversed(messages) if each["role"] == "user"), messages[-1])
-        asked["content"] = self.data.template.replace("{question}", asked["content"])
+        question = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
+        question["content"] = self.data.template.replace("{question}", question["content"])
         if not self._chat:
-            return "\n\n".join(each["content"] for each in messages)
-        is_begun = messages[-1]["role"] == "assistant"
-        ending: dict[str, Any] = {"add_generation_prompt": not is_begun, "continue_final_message": is_begun}
-        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **ending, **self._options))
+            return "\n\n".join(message["content"] for message in messages)
+        is_prefilled = messages[-1]["role"] == "assistant"
+        ending_options: dict[str, Any] = {
+            "add_generation_prompt": not is_prefilled,
+            "continue_final_message": is_prefilled,
+        }
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **ending_options, **self._options))

@@ -12,7 +12,7 @@ from ablate.train import models
 from ablate.train.sampling import tracing
 from ablate.train.types import TokenIds
 
-TOKENS_AHEAD = 256
+CACHE_GROWTH_TOKENS = 256
 
 
 class Decoder:
@@ -23,51 +23,54 @@ class Decoder:
         model: PreTrainedModel,
         traced: tracing.Step | None,
         prompts: list[TokenIds],
-        most_rows: int,
-        most_tokens: int,
+        max_rows: int,
+        max_tokens: int,
     ) -> None:
         self._model, self._traced = model, traced
         self._weights = tracing.weights(model) if traced else ()
         self._cache_argument = models.cache_argument(model)
         self._cache: Any = None
         rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
-        self._unread = pad_sequence(rows, batch_first=True, padding_side="left")
-        self._length = self._unread.shape[1]
+        self._pending_ids = pad_sequence(rows, batch_first=True, padding_side="left")
+        self._length = self._pending_ids.shape[1]
         self._padding = torch.tensor([[self._length - len(row)] for row in rows], device=model.device)
         self._is_padded = len(set(map(len, prompts))) > 1
-        self._places = torch.arange(self._length + most_tokens, device=model.device)
+        self._positions = torch.arange(self._length + max_tokens, device=model.device)
         self.logits = self._forward()
         layers = getattr(self._cache, "layers", [])
         for index, layer in enumerate(layers):
-            if type(layer) is DynamicLayer and layer.get_seq_length():  # Windows and recurrent states keep their own.
-                layers[index] = _RoomyLayer(layer, most_rows, len(self._places))
+            # Sliding-window and recurrent layers keep their own cache.
+            if type(layer) is DynamicLayer and layer.get_seq_length():
+                layers[index] = _PreallocatedLayer(layer, max_rows, len(self._positions))
 
     def advance(self, parents: Tensor | None, tokens: Tensor) -> None:
-        """Row i becomes the row `parents[i]` and `tokens[i]`. None leaves the rows in place."""
+        """Make row i a copy of row `parents[i]`, extended by `tokens[i]`. With no `parents`, rows stay in place."""
         if parents is not None:
             self._padding = self._padding[parents]
             if self._cache is None:
-                self._unread = self._unread[parents]
+                self._pending_ids = self._pending_ids[parents]
             else:
                 self._cache.reorder_cache(parents)
-        self._unread = torch.cat([self._unread, tokens[:, None]], 1) if self._cache is None else tokens[:, None]
+        self._pending_ids = (
+            torch.cat([self._pending_ids, tokens[:, None]], 1) if self._cache is None else tokens[:, None]
+        )
         self._length += 1
         self.logits = self._replay(self._traced) if self._traced else self._forward()
 
     def _replay(self, traced: tracing.Step) -> Tensor:
-        held = tuple(each for layer in self._cache.layers for each in layer.lengthen())
-        mask = (self._places[: self._length] >= self._padding)[:, None, None]
-        return traced(self._weights, self._unread, self._length - 1 - self._padding, mask, held)
+        kv_tensors = tuple(tensor for layer in self._cache.layers for tensor in layer.lengthen())
+        mask = (self._positions[: self._length] >= self._padding)[:, None, None]
+        return traced(self._weights, self._pending_ids, self._length - 1 - self._padding, mask, kv_tensors)
 
     def _forward(self) -> Tensor:
-        unread = self._places[self._length - self._unread.shape[1] : self._length]
-        # A recurrent state holds no padding to mask once the prompt is read.
-        masked = unread if self._cache_argument == "cache_params" else self._places[: self._length]
+        new_positions = self._positions[self._length - self._pending_ids.shape[1] : self._length]
+        # A recurrent state has no padding to mask once the prompt has been processed.
+        masked = new_positions if self._cache_argument == "cache_params" else self._positions[: self._length]
         output = models.forward(
             self._model,
-            self._unread,
+            self._pending_ids,
             attention_mask=(masked >= self._padding).long() if self._is_padded else None,
-            position_ids=(unread - self._padding).clamp(min=0),
+            position_ids=(new_positions - self._padding).clamp(min=0),
             use_cache=self._cache_argument is not None,
             logits_to_keep=1,
             **({self._cache_argument: self._cache} if self._cache_argument else {}),
@@ -77,15 +80,18 @@ class Decoder:
         return logits
 
 
-class _RoomyLayer(DynamicLayer):
-    """Has room for tokens and rows to come, where transformers' own layer copies all that it holds for each."""
+class _PreallocatedLayer(DynamicLayer):
+    """A cache layer with spare capacity for more tokens and rows.
 
-    def __init__(self, filled: Any, most_rows: int, most_tokens: int) -> None:
+    Transformers' layer copies the cache to add either.
+    """
+
+    def __init__(self, filled: Any, max_rows: int, max_tokens: int) -> None:
         vars(self).update(vars(filled))
-        self._most_rows, self._most_tokens = most_rows, most_tokens
+        self._max_rows, self._max_tokens = max_rows, max_tokens
         self._rows, self._length = len(filled.keys), filled.get_seq_length()
-        self._stores: list[Tensor] = [filled.keys, filled.values]
-        self._grow(most_rows)
+        self._buffers: list[Tensor] = [filled.keys, filled.values]
+        self._grow(max_rows)
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         keys, values = self.lengthen()
@@ -93,29 +99,29 @@ class _RoomyLayer(DynamicLayer):
         return keys, values
 
     def lengthen(self) -> tuple[Tensor, Tensor]:
-        """The keys and values, with one more place to fill."""
-        if self._length == self._stores[0].shape[2]:
+        """Extend the cache by one position, and return the keys and values with that position still to be filled."""
+        if self._length == self._buffers[0].shape[2]:
             self._grow(self._rows)
         self._length += 1
-        return self._show()
+        return self._update_views()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        if len(beam_idx) > len(self._stores[0]):
-            self._grow(self._most_rows)
+        if len(beam_idx) > len(self._buffers[0]):
+            self._grow(self._max_rows)
         moved = (beam_idx != torch.arange(len(beam_idx), device=beam_idx.device)).nonzero()[:, 0]
-        for store in self._stores:
-            filled = store[:, :, : self._length]
+        for buffer in self._buffers:
+            filled = buffer[:, :, : self._length]
             filled.index_copy_(0, moved, filled.index_select(0, beam_idx[moved]))
         self._rows = len(beam_idx)
-        self._show()
+        self._update_views()
 
     def _grow(self, rows: int) -> None:
-        room = min(self._length + TOKENS_AHEAD, self._most_tokens)
-        for index, old in enumerate(self._stores):
-            self._stores[index] = old.new_empty(rows, old.shape[1], room, old.shape[3])
-            self._stores[index][: self._rows, :, : self._length] = old[: self._rows, :, : self._length]
-        self._show()
+        capacity = min(self._length + CACHE_GROWTH_TOKENS, self._max_tokens)
+        for index, old in enumerate(self._buffers):
+            self._buffers[index] = old.new_empty(rows, old.shape[1], capacity, old.shape[3])
+            self._buffers[index][: self._rows, :, : self._length] = old[: self._rows, :, : self._length]
+        self._update_views()
 
-    def _show(self) -> tuple[Tensor, Tensor]:
-        keys, values = self.keys, self.values = [store[: self._rows, :, : self._length] for store in self._stores]
+    def _update_views(self) -> tuple[Tensor, Tensor]:
+        keys, values = self.keys, self.values = [buffer[: self._rows, :, : self._length] for buffer in self._buffers]
         return keys, values

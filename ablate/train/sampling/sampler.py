@@ -20,10 +20,10 @@ Ids = NDArray[np.int64]
 
 
 class TorchSampler:
-    """Does not use `generate`, which would apply the checkpoint's generation config and share one random stream."""
+    """Avoids `generate`, which would apply the model's generation config and use one random stream for all rows."""
 
     renormalises = False
-    largest_gap = math.inf  # Its weights are the learner's own, or plain copies.
+    max_logp_gap = math.inf  # It uses the learner's weights, or exact copies of them.
 
     def __init__(
         self, model: PreTrainedModel, stop_ids: Iterable[int], *, batch_size: int = 128, precision: str = "fp32"
@@ -35,32 +35,32 @@ class TorchSampler:
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Completion]]:
         rows = [(request.prompt, seed) for request in requests for seed in request.seeds]
-        order = sorted(range(len(rows)), key=lambda row: len(rows[row][0]))  # Like lengths need little padding.
-        done: dict[int, Completion] = {}
+        order = sorted(range(len(rows)), key=lambda row: len(rows[row][0]))  # Similar lengths need little padding.
+        by_row: dict[int, Completion] = {}
         for start in range(0, len(order), self._batch_size):
             chunk = order[start : start + self._batch_size]
             with torch.inference_mode(), models.compute_in(self._precision, self._model.device):
-                done.update(zip(chunk, self._generate([rows[row] for row in chunk], sampling), strict=True))
-        completions = (done[row] for row in range(len(rows)))
+                by_row.update(zip(chunk, self._generate([rows[row] for row in chunk], sampling), strict=True))
+        completions = (by_row[row] for row in range(len(rows)))
         return [[next(completions) for _ in request.seeds] for request in requests]
 
-    def rest(self) -> None:
-        """Nothing to give up: the KV cache lives only while sampling."""
+    def release_memory(self) -> None:
+        """There is nothing to free, because the KV cache exists only during sampling."""
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        own = dict(self._model.named_parameters())
+        parameters = dict(self._model.named_parameters())
         for name, weight in weights:
-            if own[name] is not weight:  # Beside the learner, the sampler shares its module.
-                own[name].detach().copy_(weight.detach())
+            if parameters[name] is not weight:  # The sampler may share its module with the learner.
+                parameters[name].detach().copy_(weight.detach())
 
     @cached_property
     def _traced(self) -> tracing.Step | None:
         return tracing.trace_step(self._model) if self._precision == "fp32" else None
 
     def _generate(self, rows: list[tuple[TokenIds, int]], sampling: Sampling) -> list[Completion]:
-        """Rows that have drawn the same tokens so far share one sequence in the decoder."""
+        """Rows with the same prompt and the same tokens so far share one sequence (a slot) in the decoder."""
         device = self._model.device
-        # Each row draws from its own stream, so a sample does not depend on what shares its batch.
+        # Each row has its own random stream, so a sample does not depend on the other rows in its batch.
         uniforms = np.stack([np.random.default_rng(seed).random(sampling.max_tokens) for _, seed in rows], 1)
         ids, values = np.zeros(uniforms.shape, np.int64), np.zeros((2, *uniforms.shape), np.float32)
         lengths, live = np.zeros(len(rows), np.int64), np.arange(len(rows))
@@ -68,13 +68,15 @@ class TorchSampler:
         slots = np.array([prompts[prompt] for prompt, _ in rows])
         decoder = Decoder(self._model, self._traced, list(prompts), len(rows), sampling.max_tokens)
         for position in range(sampling.max_tokens):
-            own, draws = (torch.from_numpy(each).to(device) for each in (slots, uniforms[position, live]))
-            tokens, *found = (each.cpu().numpy() for each in choose(decoder.logits, draws, sampling, own))
-            ids[position, live], values[:, position, live], lengths[live] = tokens, found, position + 1
-            going = (tokens[:, None] != self._stop_ids).all(1)
-            if not len(live := live[going]) or position + 1 == sampling.max_tokens:
+            live_slots, draws = (torch.from_numpy(array).to(device) for array in (slots, uniforms[position, live]))
+            tokens, *logp_and_entropy = (
+                tensor.cpu().numpy() for tensor in choose(decoder.logits, draws, sampling, live_slots)
+            )
+            ids[position, live], values[:, position, live], lengths[live] = tokens, logp_and_entropy, position + 1
+            continues = (tokens[:, None] != self._stop_ids).all(1)
+            if not len(live := live[continues]) or position + 1 == sampling.max_tokens:
                 break
-            slots, parents, tokens = _branch(slots[going], tokens[going])
+            slots, parents, tokens = _branch(slots[continues], tokens[continues])
             is_in_place = len(parents) == len(decoder.logits) and (parents == np.arange(len(parents))).all()
             decoder.advance(
                 None if is_in_place else torch.from_numpy(parents).to(device), torch.from_numpy(tokens).to(device)
@@ -83,15 +85,15 @@ class TorchSampler:
         tables: list[Any] = [lengths, ids.T, values[0].T, values[1].T]
         columns = zip(*(table.tolist() for table in tables), strict=True)
         return [
-            Completion(tuple(own[:length]), tuple(logp[:length]), row in unfinished, tuple(entropy[:length]))
-            for row, (length, own, logp, entropy) in enumerate(columns)
+            Completion(tuple(row_ids[:length]), tuple(logp[:length]), row in unfinished, tuple(entropy[:length]))
+            for row, (length, row_ids, logp, entropy) in enumerate(columns)
         ]
 
 
 def choose(logits: Tensor, uniforms: Tensor, sampling: Sampling, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A token for each draw, by inverting the distribution in its one of `rows`. Also its logp and the entropy.
+    """Sample one token per uniform draw, by inverting the CDF of row `rows[i]` of `logits`.
 
-    Both are over the whole vocabulary.
+    Returns the tokens, their log-probabilities and the entropies. The last two are over the whole vocabulary.
     """
     logp = (logits.float() / (sampling.temperature or 1.0)).log_softmax(-1)
     probabilities, candidates = logp.exp(), None
@@ -103,7 +105,7 @@ def choose(logits: Tensor, uniforms: Tensor, sampling: Sampling, rows: Tensor) -
         return tokens, logp[rows, tokens], entropy[rows]
     if sampling.top_k or sampling.top_p < 1:
         probabilities, candidates = probabilities.topk(min(sampling.top_k or logp.shape[1], logp.shape[1]))
-    # In fp32 a long sum would skip the rarest tokens.
+    # In fp32, a long cumulative sum would round away the rarest tokens.
     cumulative = probabilities.cumsum(-1, dtype=torch.float64).index_select(0, rows)
     total = cumulative[:, -1:]
     if sampling.top_p < 1:
@@ -116,14 +118,14 @@ def choose(logits: Tensor, uniforms: Tensor, sampling: Sampling, rows: Tensor) -
 
 
 def _branch(slots: Ids, tokens: Ids) -> tuple[Ids, Ids, Ids]:
-    """Each row's new slot, and each new slot's parent and token. Most stay where they are, which spares a copy."""
+    """Return each row's new slot, and each new slot's parent and token. Most slots stay in place, to avoid a copy."""
     distinct, inverse = np.unique(slots << 32 | tokens, return_inverse=True)
     parents = distinct >> 32
     stays = parents < len(distinct)
     stays[1:] &= parents[1:] != parents[:-1]
     is_free = np.ones(len(distinct), bool)
     is_free[parents[stays]] = False
-    places = parents.copy()
-    places[~stays] = is_free.nonzero()[0]
-    placed = distinct[places.argsort()]
-    return places[inverse], placed >> 32, placed & 0xFFFFFFFF
+    new_slots = parents.copy()
+    new_slots[~stays] = is_free.nonzero()[0]
+    by_slot = distinct[new_slots.argsort()]
+    return new_slots[inverse], by_slot >> 32, by_slot & 0xFFFFFFFF

@@ -1,4 +1,4 @@
-"""Sampling with vLLM, in the learner's own process. This is the one module that imports vLLM."""
+"""Sampling with vLLM, inside the learner's process. Only this module imports vLLM."""
 
 import importlib
 import math
@@ -17,8 +17,8 @@ from ablate.config import RunConfig
 from ablate.train.distributed import World
 from ablate.train.types import Completion, DivergedError, Request, Sampling, StaleWeightsError
 
-LARGEST_FP32_GAP = 1e-3  # A thousand times what rounding gives. In bf16 no limit would tell the two apart.
-# Unless the user has set them. The last two are read by CPU builds only.
+MAX_FP32_GAP = 1e-3  # 1000 times the rounding error. In bf16, no threshold separates stale weights from rounding.
+# Defaults, which the user's environment overrides. Only CPU builds read the last two.
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_LEVEL": "WARNING",
@@ -41,7 +41,7 @@ class VllmSampler:
         world: World,
         context: int,
     ) -> None:
-        """`model` is the learner's, and must still hold the weights that are in `folder`."""
+        """`model` is the learner's model, and must still have the weights that are saved in `folder`."""
         os.environ.update({**ENVIRONMENT, **os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
         import vllm
 
@@ -50,7 +50,7 @@ class VllmSampler:
         self._stop_ids = sorted(stop_ids)
         self._world = world
         self._dtype = torch.bfloat16 if config.train.precision == "bf16" else torch.float32
-        self.largest_gap = LARGEST_FP32_GAP if self._dtype == torch.float32 else math.inf
+        self.max_logp_gap = MAX_FP32_GAP if self._dtype == torch.float32 else math.inf
         self._can_sleep = config.train.device == "cuda"
         self._asleep = False
         self._checked: set[str] | None = None
@@ -59,24 +59,25 @@ class VllmSampler:
             "gpu_memory_utilization": config.rollout.gpu_memory,
             "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
         }
-        with _own_shared_memory() if world.tensor_parallel > 1 and not self._can_sleep else nullcontext():
+        with _unique_shared_memory_names() if world.tensor_parallel > 1 and not self._can_sleep else nullcontext():
             self._engine = vllm.LLM(
                 str(folder),
                 dtype=str(self._dtype).removeprefix("torch."),
                 distributed_executor_backend="external_launcher",
                 tensor_parallel_size=world.tensor_parallel,
-                disable_custom_all_reduce=True,  # Like the other all-reduce shortcuts, it must see the others' GPUs.
+                # Like the other fast all-reduce paths, it needs to see the other ranks' GPUs.
+                disable_custom_all_reduce=True,
                 max_model_len=context,
                 max_num_seqs=config.rollout.batch_size,
                 generation_config="vllm",
-                logprobs_mode="processed_logprobs",  # The raw ones leave the temperature out.
+                logprobs_mode="processed_logprobs",  # Raw log-probabilities ignore the temperature.
                 enable_prefix_caching=True,
                 skip_tokenizer_init=True,
                 trust_remote_code=config.model.trust_remote_code,
                 seed=0,
                 **(gpu_options if self._can_sleep else {"enforce_eager": True}),
             )
-        # Where vLLM runs a model through transformers, it patches classes that the learner's model has too.
+        # When vLLM runs a model through transformers, it patches classes that the learner's model also uses.
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 setattr(type(module), "do_not_compile", True)  # noqa: B010 (mypy knows no such attribute.)
@@ -85,7 +86,7 @@ class VllmSampler:
         if self._asleep:
             self._engine.wake_up()
             self._asleep = False
-        # One request a sample: with n > 1 vLLM would use seed + index, and the prefix cache shares the prompt anyway.
+        # One request per sample: with n > 1, vLLM would use seed + index. The prefix cache still shares the prompt.
         rows = [(request.prompt, seed) for request in requests for seed in request.seeds]
         prompts = [{"prompt_token_ids": list(prompt)} for prompt, _ in rows]
         settings = [self._settings(sampling, seed) for _, seed in rows]
@@ -93,7 +94,7 @@ class VllmSampler:
         completions = (self._completion(output.outputs[0]) for output in outputs)
         return [[next(completions) for _ in request.seeds] for request in requests]
 
-    def rest(self) -> None:
+    def release_memory(self) -> None:
         if self._can_sleep and not self._asleep:
             self._engine.sleep(level=1)
             self._asleep = True
@@ -106,7 +107,7 @@ class VllmSampler:
         self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": self._outgoing(weights, sent)})
         self._engine.apply_model(_refresh_tied_head)
         if not self._engine.reset_prefix_cache():
-            raise StaleWeightsError("vLLM did not drop the prefix cache that the old weights made.")
+            raise StaleWeightsError("vLLM did not reset its prefix cache, which was computed with the old weights.")
         self._check_arrival(sent)
         if self._asleep:
             torch.cuda.empty_cache()
@@ -114,28 +115,34 @@ class VllmSampler:
             self._asleep = False
 
     def _outgoing(self, weights: Iterable[tuple[str, Tensor]], sent: set[int]) -> Iterator[tuple[str, Tensor]]:
-        """As a checkpoint names them. `sent` gets the checksums of each, whole and as this rank's slice."""
+        """Yield the weights under their names in the saved model files.
+
+        Adds to `sent` the checksum of each full tensor and of this rank's slices of it.
+        """
         parts = self._world.tensor_parallel
-        for own_name, weight in weights:
-            cast = weight.detach().to(self._dtype, copy=True)  # vLLM may keep or rearrange what it is given.
-            for name, tensor in revert_weight_conversion(self._model, {own_name: cast}).items():
+        for parameter_name, weight in weights:
+            cast = weight.detach().to(self._dtype, copy=True)  # vLLM may keep or modify the tensor that it receives.
+            for name, tensor in revert_weight_conversion(self._model, {parameter_name: cast}).items():
                 dimensions = range(tensor.ndim if parts > 1 else 0)
                 slices = [tensor.tensor_split(parts, dimension)[self._world.rank % parts] for dimension in dimensions]
                 sent.update(map(_checksum, (tensor, *slices)))
                 yield name, tensor
 
     def _check_arrival(self, sent: set[int]) -> None:
-        """Compare bits, because in bf16 one update changes log-probabilities by less than rounding does."""
-        (held,) = self._engine.apply_model(lambda model: {n: _checksum(w) for n, w in model.named_parameters()})
-        matching = {name for name, checksum in held.items() if checksum and checksum in sent}  # vLLM has its own names.
+        """Compare checksums, because in bf16 one update changes log-probabilities by less than rounding does."""
+        (checksums,) = self._engine.apply_model(lambda model: {n: _checksum(w) for n, w in model.named_parameters()})
+        # Match by checksum, because vLLM uses its own parameter names.
+        matching = {name for name, checksum in checksums.items() if checksum and checksum in sent}
         if self._checked is None:
-            self._checked = matching  # The first load repeats the checkpoint. The others vLLM fuses or repacks.
+            # The first load sends the saved weights again, so tensors that do not match are ones that vLLM fuses or
+            # repacks.
+            self._checked = matching
         if not self._checked:
             raise StaleWeightsError("none of vLLM's weights can be checked for this model. Use rollout.engine=torch.")
         if stale := sorted(self._checked - matching):
             raise StaleWeightsError(
                 f"the new weights did not reach vLLM: {len(stale)} of the {len(self._checked)} tensors that can be "
-                f"checked differ from the learner's, among them {stale[0]}."
+                f"checked differ from the learner's, including {stale[0]}."
             )
 
     def _settings(self, sampling: Sampling, seed: int) -> Any:
@@ -169,20 +176,25 @@ def _refresh_tied_head(model: Any) -> None:
 
 
 def _checksum(tensor: Tensor) -> int:
-    """The sum of the bit patterns. It is exact, and blind to order and to padding with zeros."""
+    """The sum of the bit patterns. It is exact, and unaffected by element order and zero padding."""
     bits = tensor.detach().reshape(-1).view({2: torch.int16, 4: torch.int32}.get(tensor.element_size(), torch.int8))
-    return sum(int(part.sum()) for part in bits.split(2**25))  # The sum makes an int64 copy, so it goes in parts.
+    return sum(int(part.sum()) for part in bits.split(2**25))  # Summing makes an int64 copy, so sum in chunks.
 
 
 @contextmanager
-def _own_shared_memory() -> Iterator[None]:
-    """On a CPU, vLLM gives every run's segments the same names and leaves them behind, which fails the next run."""
+def _unique_shared_memory_names() -> Iterator[None]:
+    """Give this run's shared memory segments unique names.
+
+    On a CPU, vLLM uses the same names for every run and leaves the segments behind, which makes the next run fail.
+    """
     communicators = importlib.import_module("vllm.distributed.device_communicators.cpu_communicator")
-    usual, prefix = communicators._CPUSHMDistributed.make_group_name, f"ablate-{os.environ['MASTER_PORT']}-"
-    communicators._CPUSHMDistributed.make_group_name = staticmethod(lambda group: prefix + usual(group).lstrip("/"))
+    default_name, prefix = communicators._CPUSHMDistributed.make_group_name, f"ablate-{os.environ['MASTER_PORT']}-"
+    communicators._CPUSHMDistributed.make_group_name = staticmethod(
+        lambda group: prefix + default_name(group).lstrip("/")
+    )
     try:
         yield
-        torch.distributed.barrier()  # Once every rank has them open, they need no names.
+        torch.distributed.barrier()  # Once every rank has opened the segments, they can be unlinked.
     finally:
         for segment in Path("/dev/shm").glob(f"{prefix}*"):
             segment.unlink(missing_ok=True)

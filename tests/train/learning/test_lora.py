@@ -74,7 +74,7 @@ def test_with_a_critic_a_lag_the_full_kl_and_recomputation(tmp_path):
 
 
 def test_settings_that_cannot_act_are_refused(tmp_path):
-    with pytest.raises(InputError, match=r"'lm_head' is none of .* q_proj"):
+    with pytest.raises(InputError, match=r"'lm_head' matches none of .* q_proj"):
         Adapter(load_model(LAB_MODEL), LoraConfig(rank=2, targets=["lm_head"]))
     with pytest.raises(InputError, match=r"off until lora\.rank is set"):
         plan_of(tmp_path, ONE_ARM, "lora.alpha=8")

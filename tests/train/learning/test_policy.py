@@ -42,7 +42,7 @@ def test_chunks_share_one_gradient_of_the_head(tmp_path, monkeypatch, tied, prec
 
     whole = gradients()
     monkeypatch.setattr(policy, "CHUNK_LOGITS", 4 * VOCABULARY)
-    monkeypatch.setattr("ablate.train.learning.head.PART", 1000)
+    monkeypatch.setattr("ablate.train.learning.head.GRADIENT_CHUNK_SIZE", 1000)
     assert all((one - other).norm() < error * other.norm() for one, other in zip(gradients(), whole, strict=True))
 
 

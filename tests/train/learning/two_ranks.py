@@ -67,7 +67,9 @@ def update(case, world, device, folder):
         learner._policy._rows = 8
     learner._optimizer._adam.register_step_pre_hook(
         lambda *_: gradients.append(
-            parameters_to_vector(sharding.whole(each.grad) for each in model.parameters() if each.requires_grad).cpu()
+            parameters_to_vector(
+                sharding.unsharded(each.grad) for each in model.parameters() if each.requires_grad
+            ).cpu()
         )
     )
     old = learner.score(prompts, responses)

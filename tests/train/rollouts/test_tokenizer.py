@@ -128,5 +128,5 @@ def test_overlong_prompts_are_counted_exactly(chat_model, tmp_path, limit):
     filtered, cut = fitted("filter"), fitted("left")
     assert filtered.metrics() == cut.metrics() == {"prompts/overlong_train": over, "prompts/overlong_eval": over}
     assert (len(filtered.dataset.train), len(cut.dataset.train), cut.longest) == (60 - over, 60, limit)
-    with pytest.raises(InputError, match=f"^{over} of the prompts .* data.max_prompt_tokens, {limit}"):
+    with pytest.raises(InputError, match=rf"^{over} of the prompts .* data.max_prompt_tokens \({limit}\)"):
         fitted("refuse")

@@ -56,7 +56,7 @@ assert all(len(each.ids) == 12 for each in first if each.truncated)
 assert gap() < 1e-3
 scale_weights(1.1)
 assert gap() > 0.1
-sampler.rest()
+sampler.release_memory()
 sampler.load(learner.weights())
 assert gap() < 1e-3
 

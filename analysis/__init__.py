@@ -1,1 +1,1 @@
-"""From run records to effects and verdicts. No torch, and no plotting."""
+"""Computes effects and verdicts from run records. This package imports neither torch nor a plotting library."""

@@ -1,4 +1,4 @@
-"""Whether the runs bear out what a sweep expected."""
+"""Tests a sweep's claims against the results of its runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from ablate.records.manifest import Cell, Record, Trap, cell_label, show
 
 Ruling = Literal["not testable in this profile", "contradicted", "no meaningful effect", "undecided", "supported"]
 UNTESTABLE: Ruling = "not testable in this profile"
-# A claim needs all of its parts, so it gets the first of these that any of them has.
+# A claim holds only if all of its expectations do, so it gets the first verdict in this list that any of them has.
 PRECEDENCE: tuple[Ruling, ...] = ("contradicted", "no meaningful effect", UNTESTABLE, "undecided", "supported")
 Arms = dict[str, list[Run]]
 
@@ -56,91 +56,98 @@ def check_claims(board: Scoreboard) -> list[CheckedClaim]:
 
 
 @dataclass(frozen=True)
-class _Measured:
-    """What the runs say to one expectation."""
+class _Measurement:
+    """The contrasts that test one expectation: one pooled over its cells, and one per cell."""
 
     expected: Expectation
     quantity: str
     pooled: Contrast | None = None
     cells: Sequence[Contrast] = ()
-    why_not: str = ""
+    untestable_reason: str = ""
 
 
 def _check(board: Scoreboard, claim: Claim) -> CheckedClaim:
-    """Holm's correction runs over the claim's expectations."""
+    """Test each of the claim's expectations, with Holm's correction across them."""
     sweep = board.sweep
-    family = [_measure(board, each) for each in claim.expect]
-    rulings, contrary = _rulings([(each.expected, each.pooled) for each in family]), _contrary_cells(family)
-    checks = [_checked(each, rulings[n], contrary.get(n)) for n, each in enumerate(family)]
-    # The traps of a whole cell, such as a ceiling, are filed under the baseline.
-    arms = {"", sweep.baseline, *(arm for each in claim.expect for arm in (each.arm, each.against))}
+    family = [_measure(board, expected) for expected in claim.expect]
+    rulings = _rulings([(measurement.expected, measurement.pooled) for measurement in family])
+    contradicting = _contradicting_cells(family)
+    checks = [_to_check(measurement, rulings[n], contradicting.get(n)) for n, measurement in enumerate(family)]
+    # Traps that concern a whole cell, such as a ceiling, are recorded under the baseline arm.
+    arms = {"", sweep.baseline, *(arm for expected in claim.expect for arm in (expected.arm, expected.against))}
     return CheckedClaim(
         title=claim.title,
         finding=claim.finding,
         sweep=sweep.name,
         profile=sweep.profile,
         seeds=len(sweep.seeds),
-        verdict=min((each.verdict for each in checks), key=PRECEDENCE.index),
-        provisional=any(each.provisional for each in checks),
+        verdict=min((check.verdict for check in checks), key=PRECEDENCE.index),
+        provisional=any(check.provisional for check in checks),
         checks=checks,
         traps=[trap for trap in sweep.traps if trap.arm in arms],
     )
 
 
-def _measure(board: Scoreboard, expected: Expectation) -> _Measured:
-    """The mean effect over the cells of the first place, minus that of any second."""
+def _measure(board: Scoreboard, expected: Expectation) -> _Measurement:
+    """The mean effect over the cells that match `where`, minus the mean effect over those for `minus`, if it is set."""
     quantity = expected.quantity(board.sweep.criterion.metric)
     if (reason := expected.untestable.get(board.sweep.profile)) is not None:
-        return _Measured(expected, quantity, why_not=reason)
+        return _Measurement(expected, quantity, untestable_reason=reason)
     all_cells = by_arm(board.runs(quantity))
     parts: list[Weighted] = []
     cells: list[Contrast] = []
     for sign, place in zip((1, -1), _places(expected), strict=False):
-        if not (found := _pairs(expected, all_cells, place)):
+        if not (arm_pairs := _pairs(expected, all_cells, place)):
             where = f" with {cell_label(place)}" if place else ""
-            return _Measured(expected, quantity, why_not=f"These arms were not run{where}.")
-        parts += [(sign * side / len(found), runs) for pair in found for side, runs in zip((1, -1), pair, strict=True)]
-        cells += [difference(*pair) for pair in found]
-    return _Measured(expected, quantity, Contrast(parts), cells)
+            return _Measurement(expected, quantity, untestable_reason=f"These arms were not run{where}.")
+        parts += [
+            (sign * side / len(arm_pairs), runs) for pair in arm_pairs for side, runs in zip((1, -1), pair, strict=True)
+        ]
+        cells += [difference(*pair) for pair in arm_pairs]
+    return _Measurement(expected, quantity, Contrast(parts), cells)
 
 
-def _checked(found: _Measured, ruling: Ruling, contrary: Cell | None) -> Check:
-    facts: dict[str, object] = {"expected": found.expected, "quantity": found.quantity, "verdict": ruling}
-    facts["cells"] = [CellEffect(cell=_cell(each), **each.summary()) for each in found.cells]
-    if found.pooled is None:
-        return Check.model_validate(facts | {"verdict": UNTESTABLE, "reason": found.why_not})
-    if contrary is not None and ruling != "contradicted":
-        facts |= {"verdict": "contradicted", "reason": f"It does not hold for {cell_label(contrary)}."}
-    return Check.model_validate(facts | {"provisional": found.pooled.provisional} | found.pooled.summary())
+def _to_check(measurement: _Measurement, ruling: Ruling, contradicting_cell: Cell | None) -> Check:
+    fields: dict[str, object] = {"expected": measurement.expected, "quantity": measurement.quantity, "verdict": ruling}
+    fields["cells"] = [CellEffect(cell=_cell(contrast), **contrast.summary()) for contrast in measurement.cells]
+    if measurement.pooled is None:
+        return Check.model_validate(fields | {"verdict": UNTESTABLE, "reason": measurement.untestable_reason})
+    if contradicting_cell is not None and ruling != "contradicted":
+        fields |= {"verdict": "contradicted", "reason": f"It does not hold for {cell_label(contradicting_cell)}."}
+    return Check.model_validate(fields | {"provisional": measurement.pooled.provisional} | measurement.pooled.summary())
 
 
 def _rulings(family: Sequence[tuple[Expectation, Contrast | None]]) -> list[Ruling]:
     estimates = [contrast.estimate if contrast else None for _, contrast in family]
     adjusted = statistics.corrected(estimates, (expected.margin for expected, _ in family))
     return [
-        _ruling(expected, estimate, *(p is not None and p < ALPHA for p in both))
-        for (expected, _), estimate, both in zip(family, estimates, adjusted, strict=True)
+        _ruling(expected, estimate, *(p is not None and p < ALPHA for p in p_values))
+        for (expected, _), estimate, p_values in zip(family, estimates, adjusted, strict=True)
     ]
 
 
-def _ruling(expected: Expectation, found: Estimate | None, differs: bool, is_inside: bool) -> Ruling:
-    if is_inside:
+def _ruling(expected: Expectation, estimate: Estimate | None, differs: bool, is_equivalent: bool) -> Ruling:
+    if is_equivalent:
         return "supported" if expected.direction == "same" else "no meaningful effect"
-    if not differs or found is None:
+    if not differs or estimate is None:
         return "undecided"
-    low, high = found.interval
-    if expected.direction == "same":  # An effect that is not 0 may still be too small to matter.
+    low, high = estimate.interval
+    if expected.direction == "same":  # A nonzero effect may still be too small to matter.
         return "contradicted" if max(low, -high) > (expected.margin or 0) else "undecided"
     return "supported" if (low > 0) == (expected.direction == "higher") else "contradicted"
 
 
-def _contrary_cells(family: list[_Measured]) -> dict[int, Cell]:
-    """By expectation, a cell that goes the other way, which their mean could hide.
+def _contradicting_cells(family: list[_Measurement]) -> dict[int, Cell]:
+    """Map the index of each expectation to its first cell that contradicts it. The mean over cells could hide that.
 
-    Each is one more chance to contradict the claim, so the correction runs over them all and its expectations.
+    Every cell is another chance to contradict the claim, so Holm's correction covers all the cells and expectations.
     """
-    means = [(n, each) for n, each in enumerate(family) if len(each.cells) > 1 and not each.expected.minus]
-    cells = [(n, cell) for n, each in means for cell in each.cells]
+    cells = [
+        (n, cell)
+        for n, measurement in enumerate(family)
+        if len(measurement.cells) > 1 and not measurement.expected.minus
+        for cell in measurement.cells
+    ]
     tests = [*((family[n].expected, cell) for n, cell in cells), *((each.expected, each.pooled) for each in family)]
     rulings = zip(cells, _rulings(tests), strict=False)
     return dict(reversed([(n, _cell(cell)) for (n, cell), ruling in rulings if ruling == "contradicted"]))
@@ -156,8 +163,8 @@ def _places(expected: Expectation) -> list[Place]:
 
 def _pairs(expected: Expectation, cells: list[Arms], place: Place) -> list[tuple[list[Run], list[Run]]]:
     return [
-        (own, theirs)
+        (arm_runs, baseline_runs)
         for arms in cells
-        if (own := arms.get(expected.arm)) and (theirs := arms.get(expected.against or ""))
-        if all(show(own[0].variant.cell.get(key)) == show(value) for key, value in place.items())
+        if (arm_runs := arms.get(expected.arm)) and (baseline_runs := arms.get(expected.against or ""))
+        if all(show(arm_runs[0].variant.cell.get(key)) == show(value) for key, value in place.items())
     ]

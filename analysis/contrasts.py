@@ -21,7 +21,7 @@ class Contrast:
 
     @property
     def is_paired(self) -> bool:
-        """The noise control has other seeds on purpose, and so has no pairs."""
+        """The noise control deliberately uses different seeds, so it is never paired."""
         return all(runs and runs[0].criterion.paired and not runs[0].variant.seeds for _, runs in self.parts)
 
     @property
@@ -30,23 +30,28 @@ class Contrast:
 
     @cached_property
     def terms(self) -> list[Term]:
-        """Arms on one side with the same seeds become one term, since a factor that never acts makes them copies."""
-        sides = [{run.seed: score for run in runs if (score := self.score(run)) is not None} for _, runs in self.parts]
-        shared = [seed for seed in sides[0] if all(seed in side for side in sides)]
+        """Arms with the same sign and the same seeds are summed, seed by seed, into one term.
+
+        A factor with no effect on training gives identical runs in different arms, which are not independent data.
+        """
+        scores_by_arm = [
+            {run.seed: score for run in runs if (score := self.score(run)) is not None} for _, runs in self.parts
+        ]
+        shared_seeds = [seed for seed in scores_by_arm[0] if all(seed in seed_scores for seed_scores in scores_by_arm)]
         merged: dict[tuple[bool, frozenset[int | str]], dict[int | str, float]] = {}
-        for (weight, _), side in zip(self.parts, sides, strict=True):
-            seeds = shared if self.is_paired else list(side)
+        for (weight, _), seed_scores in zip(self.parts, scores_by_arm, strict=True):
+            seeds = shared_seeds if self.is_paired else list(seed_scores)
             sums = merged.setdefault((weight > 0, frozenset(seeds)), dict.fromkeys(seeds, 0.0))
-            sums |= {seed: sums[seed] + abs(weight) * side[seed] for seed in seeds}
+            sums |= {seed: sums[seed] + abs(weight) * seed_scores[seed] for seed in seeds}
         return [(1 if is_added else -1, list(sums.values())) for (is_added, _), sums in merged.items()]
 
     @cached_property
     def estimate(self) -> Estimate | None:
-        found = (statistics.paired if self.is_paired else statistics.welch)(self.terms)
-        return found and replace(found, error=found.error * self.parts[0][1][0].widening)
+        estimate = (statistics.paired if self.is_paired else statistics.welch)(self.terms)
+        return estimate and replace(estimate, error=estimate.error * self.parts[0][1][0].widening)
 
     def summary(self) -> dict[str, float | None]:
-        """The effect, with its unadjusted interval and p where there is a test."""
+        """The effect, with its unadjusted confidence interval and p-value if a test is possible."""
         low, high = self.estimate.interval if self.estimate else (None, None)
         effect = statistics.weighted_means(self.terms) if all(scores for _, scores in self.terms) else None
         return {"effect": effect, "low": low, "high": high, "p": self.estimate.p if self.estimate else None}
@@ -57,46 +62,54 @@ def difference(arm: list[Run], baseline: list[Run], **options: Callable[[Run], f
 
 
 def factorial(manifest: Manifest, runs: list[Run], order: int) -> Iterator[tuple[list[str], Cell, Contrast]]:
-    """Main effects for order 1, and for order 2 how much one factor's effect changes when the other is on.
+    """Yield the main effects if `order` is 1, and the two-factor interactions if it is 2.
 
-    Each is the mean over the settings of the other factors at which all of its arms exist.
+    Each contrast is averaged over the settings of the other factors for which all the arms that it needs exist.
     """
     for arms in by_arm(runs) if manifest.factors else ():
-        corners = {frozenset(own[0].variant.factors): own for own in arms.values() if own[0].variant.role == "arm"}
+        runs_by_factors = {
+            frozenset(arm_runs[0].variant.factors): arm_runs
+            for arm_runs in arms.values()
+            if arm_runs[0].variant.role == "arm"
+        }
         for names in combinations(manifest.factors, order):
-            switches = [
-                {name for name, on in zip(names, ons, strict=True) if on} for ons in product((0, 1), repeat=order)
+            enabled_sets = [
+                {name for name, on in zip(names, flags, strict=True) if on} for flags in product((0, 1), repeat=order)
             ]
-            blocks = [
-                rest for rest in corners if rest.isdisjoint(names) and all(rest | on in corners for on in switches)
+            backgrounds = [
+                background
+                for background in runs_by_factors
+                if background.isdisjoint(names) and all(background | on in runs_by_factors for on in enabled_sets)
             ]
             parts = [
-                ((-1) ** (order - len(on)) / len(blocks), corners[rest | on]) for rest in blocks for on in switches
+                ((-1) ** (order - len(on)) / len(backgrounds), runs_by_factors[background | on])
+                for background in backgrounds
+                for on in enabled_sets
             ]
             if parts:
                 yield list(names), parts[0][1][0].variant.cell, Contrast(parts)
 
 
 def across_cells(manifest: Manifest, runs: list[Run]) -> Iterator[tuple[str, str, list[str], Contrast]]:
-    """Arm, key and two of its values: the arm's effect at the first minus that at the second.
+    """Yield (arm, key, two values of the key, contrast): the arm's effect at the first value minus that at the second.
 
-    It is the mean over the settings of the other keys at which both values were run.
+    Each contrast is averaged over the settings of the other keys for which both values were run.
     """
     effects: dict[str, list[tuple[Cell, list[Run], list[Run]]]] = {}
-    for own, theirs in pairs(runs, manifest.baseline):
-        if own[0].variant.role == "arm":
-            effects.setdefault(own[0].variant.arm, []).append((own[0].variant.cell, own, theirs))
+    for arm_runs, baseline_runs in pairs(runs, manifest.baseline):
+        if arm_runs[0].variant.role == "arm":
+            effects.setdefault(arm_runs[0].variant.arm, []).append((arm_runs[0].variant.cell, arm_runs, baseline_runs))
     for (arm, cells), key in product(effects.items(), manifest.variants[0].cell):
         levels: dict[str, dict[str, tuple[list[Run], list[Run]]]] = {}
-        for cell, own, theirs in cells:
-            levels.setdefault(show(cell[key]), {})[repr(cell | {key: None})] = own, theirs
+        for cell, arm_runs, baseline_runs in cells:
+            levels.setdefault(show(cell[key]), {})[repr(cell | {key: None})] = arm_runs, baseline_runs
         for first, second in combinations(levels, 2):
-            shared = [rest for rest in levels[first] if rest in levels[second]]
+            backgrounds = [background for background in levels[first] if background in levels[second]]
             parts = [
-                (sign * side / len(shared), own)
-                for rest in shared
+                (sign * side / len(backgrounds), arm_runs)
+                for background in backgrounds
                 for level, sign in ((second, 1), (first, -1))
-                for side, own in zip((1, -1), levels[level][rest], strict=True)
+                for side, arm_runs in zip((1, -1), levels[level][background], strict=True)
             ]
             if parts:
                 yield arm, key, [second, first], Contrast(parts)

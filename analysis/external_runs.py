@@ -1,4 +1,4 @@
-"""Runs that were made with another trainer, from rows of arm, seed and score."""
+"""Builds runs from another trainer's results, given as rows of arm, seed and score."""
 
 import math
 import re
@@ -17,11 +17,12 @@ from ablate.records.run_folder import Outcome
 from ablate.tables.table import clean, folded
 from ablate.tables.text import Row
 
-USUAL_CELLS = ("cell", "kind", "difficulty", "scale", "architecture")
+STANDARD_CELL_COLUMNS = ("cell", "kind", "difficulty", "scale", "architecture")
 STEP_NAMES = ("step", r"(.*[/._])?(step|iteration)", r"(.*[/._])?epoch")
-SUMMARIES = re.compile(r"mean|av(g|erage)|median|std\w*|sd|sum|total|all", re.IGNORECASE)
-MOST_LEVELS = 8
-COMPLETE = 0.95  # Of the steps. Runs that log by the clock do not all end on the same one.
+SUMMARY_LABELS = re.compile(r"mean|av(g|erage)|median|std\w*|sd|sum|total|all", re.IGNORECASE)
+MAX_CELL_VALUES = 8
+# A run is complete if it reached this fraction of the steps. Runs that log at time intervals end on different steps.
+COMPLETE_FRACTION = 0.95
 
 
 @dataclass(frozen=True)
@@ -46,78 +47,92 @@ class ExternalRun:
     finished: bool = True
 
 
-def from_rows(rows: list[Row], asked: Columns) -> tuple[list[ExternalRun], list[str]]:
-    """Also notes on how the columns were understood."""
+def from_rows(rows: list[Row], columns: Columns) -> tuple[list[ExternalRun], list[str]]:
+    """Return the runs, and notes that tell the user how the columns were interpreted."""
     names = list(dict.fromkeys(name for row in rows for name in row.values))
-    arm, seed, score = (_column(names, getattr(asked, role), role, rows[0]) for role in ("arm", "seed", "score"))
-    usual = next((name for pattern in STEP_NAMES for name in names if re.fullmatch(pattern, folded(name))), None)
-    step = _column(names, asked.step, "step", rows[0]) if asked.step else usual
-    others = [name for name in names if name not in (arm, seed, score, step)]
-    if asked.cells is None:
-        cells = _likely_cells(rows, others, arm, seed, step)
+    arm, seed, score = (_column(names, getattr(columns, role), role, rows[0]) for role in ("arm", "seed", "score"))
+    detected_step = next(
+        (name for pattern in STEP_NAMES for name in names if re.fullmatch(pattern, folded(name))), None
+    )
+    step = _column(names, columns.step, "step", rows[0]) if columns.step else detected_step
+    other_columns = [name for name in names if name not in (arm, seed, score, step)]
+    if columns.cells is None:
+        cells = _likely_cells(rows, other_columns, arm, seed, step)
     else:
-        cells = [_column(others, name, "cell", rows[0]) for name in asked.cells if name]
-    read_score = number_reader(rows, score, asked.decimal)
+        cells = [_column(other_columns, name, "cell", rows[0]) for name in columns.cells if name]
+    read_score = number_reader(rows, score, columns.decimal)
     read_step = number_reader(rows, step, None, whole=True) if step else lambda _: 1
     spellings: dict[tuple[str, str], tuple[str, Origin]] = {}
     results: dict[tuple[Any, ...], ExternalRun] = {}
     places: dict[tuple[Any, ...], Origin] = {}
-    blanks = 0
+    blank_rows = 0
     for row in rows:
         name, label, *levels = (_label(row, column, spellings) for column in (arm, seed, *cells))
         run = (name, as_seed(label), *levels)
         result = results.setdefault(
             run, ExternalRun(name, dict(zip(cells, levels, strict=True)), run[1], {}, row.place)
         )
-        if (first := places.setdefault((run, at := int(read_step(row))), row.place)) is not row.place:
-            what = f"{label_in(name, result.cell)}, seed {run[1]}" + (f", step {at}," if step else "")
+        step_number = int(read_step(row))
+        if (first_place := places.setdefault((run, step_number), row.place)) is not row.place:
+            description = f"{label_in(name, result.cell)}, seed {run[1]}" + (f", step {step_number}," if step else "")
             raise InputError(
-                f"{what} is repeated from {first}. If a column tells them apart, give --cell or --step.", row.place
+                f"{description} already appears at {first_place}. If another column distinguishes the two rows, "
+                "name it with --cell or --step.",
+                row.place,
             )
-        if step and not clean(row.values.get(score)):  # A trainer logs every step, and evaluates at some.
-            blanks += 1
+        if step and not clean(row.values.get(score)):  # Trainers log every step, but evaluate only at some.
+            blank_rows += 1
         else:
-            result.series[at] = read_score(row)
+            result.series[step_number] = read_score(row)
     _check_seeds(list(results.values()), seed)
-    notes = [f"The cells are the values of {', '.join(cells)}."] if cells and asked.cells is None else []
-    notes += [f"{blanks} rows have no {score}, and are left out."] if blanks else []
-    if unused := [name for name in others if name not in cells]:
-        notes.append(f"Not used: {', '.join(unused)}. To compare within a column's values, give --cell.")
+    notes = [f"Cells are defined by these columns: {', '.join(cells)}."] if cells and columns.cells is None else []
+    notes += [f"{blank_rows} rows have no value for {score} and are left out."] if blank_rows else []
+    if unused := [name for name in other_columns if name not in cells]:
+        notes.append(f"Unused columns: {', '.join(unused)}. To split the comparison by a column, use --cell.")
     return list(results.values()), notes
 
 
-def from_mlflow(runs: list[dict[str, Any]], asked: Columns) -> tuple[list[ExternalRun], list[str]]:
-    """A run's parameters and tags are its columns. One without a seed counts as a seed of its own."""
-    usable = [run for run in runs if asked.arm in run["fields"]]
+def from_mlflow(runs: list[dict[str, Any]], columns: Columns) -> tuple[list[ExternalRun], list[str]]:
+    """Treat each run's parameters and tags as its columns. A run without a seed counts as having a unique seed."""
+    usable = [run for run in runs if columns.arm in run["fields"]]
     if not usable:
         raise InputError(
-            f"{unknown('parameter', asked.arm, {key for run in runs for key in run['fields']})} Give --arm."
+            f"{unknown('parameter', columns.arm, {key for run in runs for key in run['fields']})} "
+            "Use --arm to name the parameter that holds the arm."
         )
-    if asked.cells is None:
-        cells = sorted({key for run in usable for key in run["fields"] if key.startswith("cell.")})  # As we log them.
+    if columns.cells is None:
+        # ablate logs a run's cell to MLflow under keys with this prefix.
+        cells = sorted({key for run in usable for key in run["fields"] if key.startswith("cell.")})
     else:
-        cells = list(filter(None, asked.cells))
+        cells = list(filter(None, columns.cells))
     results: dict[tuple[Any, ...], ExternalRun] = {}
     for run in usable:
-        row = Row(Origin(f"run {run['name']}"), {asked.seed: run["name"]} | run["fields"])
-        name, label, *levels = (_label(row, column, {}) for column in (asked.arm, asked.seed, *cells))
-        points = [Row(Origin(f"run {run['name']}, step {at}"), {asked.score: x}) for at, x in run["history"].items()]
-        series = dict(zip(run["history"], map(number_reader([], asked.score, "."), points), strict=True))
+        row = Row(Origin(f"run {run['name']}"), {columns.seed: run["name"]} | run["fields"])
+        name, label, *levels = (_label(row, column, {}) for column in (columns.arm, columns.seed, *cells))
+        points = [
+            Row(Origin(f"run {run['name']}, step {step}"), {columns.score: value})
+            for step, value in run["history"].items()
+        ]
+        series = dict(zip(run["history"], map(number_reader([], columns.score, "."), points), strict=True))
         cell = {key.removeprefix("cell."): level for key, level in zip(cells, levels, strict=True)}
         result = ExternalRun(name, cell, as_seed(label), series, row.place, run["finished"])
-        if (first := results.setdefault((name, result.seed, *levels), result)) is not result:
+        if (first_result := results.setdefault((name, result.seed, *levels), result)) is not result:
             raise InputError(
-                f"{name}, seed {label} is repeated from {first.place}. Give --cell, or delete one.", row.place
+                f"{name}, seed {label} already appears as {first_result.place}. Use --cell to name a parameter that "
+                "distinguishes the two runs, or delete one of them.",
+                row.place,
             )
-    left_out, seedless = len(runs) - len(usable), sum(asked.seed not in run["fields"] for run in usable)
-    notes = [f"{left_out} runs have no {asked.arm}, and are left out."] if left_out else []
-    return list(results.values()), notes + [f"{seedless} runs have no {asked.seed}: each counts as one."] * bool(
-        seedless
-    )
+    left_out, seedless = len(runs) - len(usable), sum(columns.seed not in run["fields"] for run in usable)
+    notes = [f"{left_out} runs have no value for {columns.arm} and are left out."] if left_out else []
+    if seedless:
+        notes.append(f"{seedless} runs have no value for {columns.seed}. Each is treated as having a unique seed.")
+    return list(results.values()), notes
 
 
-def judge(results: list[ExternalRun], baseline: str, criterion: Criterion, notes: list[str], **about: str) -> Findings:
-    """`about` holds the name, the question and the command."""
+def judge(
+    results: list[ExternalRun], baseline: str, criterion: Criterion, notes: list[str], **metadata: str
+) -> Findings:
+    """Compute the verdicts. `metadata` holds the report's name, question and command."""
     arms = list(dict.fromkeys(result.arm for result in results))
     baseline = next((arm for arm in arms if arm.casefold() == clean(baseline).casefold()), baseline)
     if baseline not in arms:
@@ -128,121 +143,149 @@ def judge(results: list[ExternalRun], baseline: str, criterion: Criterion, notes
     runs = []
     for label, cell in grouped.items():
         if not cell[baseline]:
-            raise InputError(f"there is no {baseline} in the cell {label}.", list(cell.values())[1][0].place)
+            raise InputError(
+                f"the cell {label} has no runs of the baseline, {baseline}.", list(cell.values())[1][0].place
+            )
         if criterion.paired:
             _check_pairs(cell, baseline)
         runs += _runs(cell, criterion, notes)
-    variants = [own[0].variant for cell in by_arm(runs) for own in cell.values()]
-    fewest = min(len(variant.run_ids) for variant in variants)
-    facts = {"profile": "", "criterion": criterion, "baseline": baseline, "variants": variants, "notes": notes}
-    facts |= {"seeds": list(range(fewest)), "traps": few_seeds(fewest) + _unlike(runs, baseline)}
-    return conclude(Manifest.model_validate(about | facts), runs)
+    variants = [arm_runs[0].variant for cell in by_arm(runs) for arm_runs in cell.values()]
+    seed_count = min(len(variant.run_ids) for variant in variants)
+    fields = {"profile": "", "criterion": criterion, "baseline": baseline, "variants": variants, "notes": notes}
+    fields |= {"seeds": list(range(seed_count)), "traps": few_seeds(seed_count) + _mismatch_traps(runs, baseline)}
+    return conclude(Manifest.model_validate(metadata | fields), runs)
 
 
 def as_seed(label: str) -> int | str:
     """A spreadsheet may write 1 as 1.0 or 01."""
-    return int(found[1]) if (found := re.fullmatch(r"(\d{1,30})([.,]0{1,2})?", label, re.ASCII)) else label
+    return int(match[1]) if (match := re.fullmatch(r"(\d{1,30})([.,]0{1,2})?", label, re.ASCII)) else label
 
 
 def _check_seeds(results: list[ExternalRun], column: str) -> None:
     numbered = sum(isinstance(result.seed, int) for result in results)
     for result in results:
-        if isinstance(result.seed, str) and (SUMMARIES.fullmatch(result.seed) or 2 * numbered > len(results)):
-            raise InputError(f"{column} is {result.seed!r}. If this row sums up others, remove it.", result.place)
+        if isinstance(result.seed, str) and (SUMMARY_LABELS.fullmatch(result.seed) or 2 * numbered > len(results)):
+            raise InputError(f"{column} is {result.seed!r}. If this is a summary row, remove it.", result.place)
 
 
 def _check_pairs(cell: dict[str, list[ExternalRun]], baseline: str) -> None:
-    for arm, own in cell.items():
-        if {each.seed for each in own}.isdisjoint(each.seed for each in cell[baseline]):
-            raise InputError(f"{arm} and {baseline} share no seed, so they cannot be paired.", own[0].place)
+    for arm, results in cell.items():
+        if {result.seed for result in results}.isdisjoint(result.seed for result in cell[baseline]):
+            raise InputError(
+                f"{arm} and {baseline} have no seed in common, so they cannot be paired.", results[0].place
+            )
 
 
 def _runs(cell: dict[str, list[ExternalRun]], criterion: Criterion, notes: list[str]) -> list[Run]:
-    """All are scored at the same steps where they can be. Otherwise the curve's slope would pass for an effect."""
-    everyone = [result for own in cell.values() for result in own]
-    has_curves = any(len(result.series) > 1 for result in everyone)
-    end = median_high(max(result.series, default=0) for result in everyone)
-    limit = end / COMPLETE if has_curves else math.inf
-    if longer := sum(max(result.series, default=0) > limit for result in everyone):
-        notes.append(f"{longer} runs went on past step {end}, where most ended, and are scored there.")
-    steps = {id(result): [step for step in sorted(result.series) if step <= limit] for result in everyone}
-    ends = {arm: max(max(steps[id(result)], default=0) for result in own) for arm, own in cell.items()}
+    """Score all runs at the same steps if possible. Otherwise, training for longer would look like an effect."""
+    results = [result for arm_results in cell.values() for result in arm_results]
+    has_curves = any(len(result.series) > 1 for result in results)
+    median_end = median_high(max(result.series, default=0) for result in results)
+    limit = median_end / COMPLETE_FRACTION if has_curves else math.inf
+    if longer_runs := sum(max(result.series, default=0) > limit for result in results):
+        notes.append(
+            f"{longer_runs} runs continued past step {median_end}, where the median run ended, and are scored there."
+        )
+    steps = {id(result): [step for step in sorted(result.series) if step <= limit] for result in results}
+    arm_ends = {
+        arm: max(max(steps[id(result)], default=0) for result in arm_results) for arm, arm_results in cell.items()
+    }
 
     def is_complete(result: ExternalRun) -> bool:
-        own = steps[id(result)]
-        return bool(own) and result.finished and (not has_curves or own[-1] >= COMPLETE * ends[result.arm])
+        run_steps = steps[id(result)]
+        if not run_steps or not result.finished:
+            return False
+        return not has_curves or run_steps[-1] >= COMPLETE_FRACTION * arm_ends[result.arm]
 
-    complete = [set(steps[id(result)]) for result in everyone if is_complete(result)]
-    shared = sorted(set.intersection(*complete)) if complete else []
-    shared = shared if shared and shared[-1] >= COMPLETE * max(ends.values()) else []
+    complete_steps = [set(steps[id(result)]) for result in results if is_complete(result)]
+    shared_steps = sorted(set.intersection(*complete_steps)) if complete_steps else []
+    shared_steps = (
+        shared_steps if shared_steps and shared_steps[-1] >= COMPLETE_FRACTION * max(arm_ends.values()) else []
+    )
     runs = []
-    for arm, own in cell.items():
-        facts = {"arm": arm, "cell": own[0].cell, "run_ids": [str(result.place) for result in own]}
-        variant = Variant.model_validate(facts | {"config": {}, "differences": [], "evaluation_steps": [0, ends[arm]]})
-        for result in own:
-            reason = f"It did not finish: its last step is {max(result.series, default=0)}, of {ends[arm]}."
+    for arm, arm_results in cell.items():
+        fields = {"arm": arm, "cell": arm_results[0].cell, "run_ids": [str(result.place) for result in arm_results]}
+        variant = Variant.model_validate(
+            fields | {"config": {}, "differences": [], "evaluation_steps": [0, arm_ends[arm]]}
+        )
+        for result in arm_results:
+            reason = f"The run did not finish: it reached step {max(result.series, default=0)} of {arm_ends[arm]}."
             outcome = Outcome("finished") if is_complete(result) else Outcome("pending", reason)
             metrics = Metrics({step: {criterion.metric: result.series[step]} for step in steps[id(result)]})
-            schedule = [0, *([step for step in shared or steps[id(result)] if step] or [0])]
+            schedule = [0, *([step for step in shared_steps or steps[id(result)] if step] or [0])]
             runs.append(Run(str(result.place), variant, result.seed, outcome, metrics, criterion, schedule))
     return runs
 
 
-def _unlike(runs: list[Run], baseline: str) -> list[Trap]:
+def _mismatch_traps(runs: list[Run], baseline: str) -> list[Trap]:
     traps = []
-    for own, theirs in pairs(runs, baseline):
-        sides = [[run for run in side if run.score is not None] for side in (own, theirs)]
+    for arm_runs, baseline_runs in pairs(runs, baseline):
+        sides = [[run for run in side if run.score is not None] for side in (arm_runs, baseline_runs)]
         if not all(sides):
             continue
-        found = {}
-        at, usual = (fmean(step for run in side for step in run.scored_steps) for side in sides)
-        if min(at, usual) < COMPLETE * max(at, usual):
-            found["unequal_steps"] = (
-                f"It was scored around step {at:.0f}, and {baseline} around step {usual:.0f}. Keep only the rows of "
-                "steps that both have."
+        messages = {}
+        arm_step, baseline_step = (fmean(step for run in side for step in run.scored_steps) for side in sides)
+        if min(arm_step, baseline_step) < COMPLETE_FRACTION * max(arm_step, baseline_step):
+            messages["unequal_steps"] = (
+                f"This arm was scored around step {arm_step:.0f}, but {baseline} around step {baseline_step:.0f}. "
+                "Keep only the rows for steps that both arms have."
             )
         sizes = sorted(abs(run.score) for side in sides for run in side if run.score)
         if any(low <= 1 < high <= 100 and high > 20 * low for low, high in pairwise(sizes)):
-            found["mixed_scales"] = "Some scores are at most 1, and others far above. Are some of them in percent?"
+            messages["mixed_scales"] = (
+                "Some scores are at most 1 and others are much larger. "
+                "Check whether percentages are mixed with fractions."
+            )
         traps += [
-            Trap(kind=kind, arm=own[0].variant.arm, cell=own[0].variant.cell, message=found[kind]) for kind in found
+            Trap(kind=kind, arm=arm_runs[0].variant.arm, cell=arm_runs[0].variant.cell, message=messages[kind])
+            for kind in messages
         ]
     return traps
 
 
-def _column(names: list[str], wanted: str, role: str, first: Row) -> str:
-    found = [wanted] if wanted in names else [name for name in names if folded(name) == folded(wanted)]
-    if len(found) != 1:
-        cause = f"{' and '.join(found)} could both be {wanted!r}" if found else f"there is no column {wanted!r}"
+def _column(names: list[str], requested: str, role: str, first_row: Row) -> str:
+    matches = [requested] if requested in names else [name for name in names if folded(name) == folded(requested)]
+    if len(matches) != 1:
+        cause = f"{' and '.join(matches)} both match {requested!r}" if matches else f"there is no column {requested!r}"
         raise InputError(
-            f"{cause}. Name it with --{role}. The columns are: {', '.join(names)}.", Origin(first.place.source)
+            f"{cause}. Name it with --{role}. The columns are: {', '.join(names)}.", Origin(first_row.place.source)
         )
-    return found[0]
+    return matches[0]
 
 
 def _label(row: Row, column: str, spellings: dict[tuple[str, str], tuple[str, Origin]]) -> str:
     if not (text := clean(row.values.get(column))):
         raise InputError(f"{column} is empty.", row.place)
-    first, place = spellings.setdefault((column, text.casefold()), (text, row.place))
-    if first != text:
-        raise InputError(f"{column} is {text!r} here and {first!r} at {place}. Spell them alike, or apart.", row.place)
+    first_spelling, place = spellings.setdefault((column, text.casefold()), (text, row.place))
+    if first_spelling != text:
+        raise InputError(
+            f"{column} is {text!r} here and {first_spelling!r} at {place}. "
+            "Use one spelling, or names that differ by more than case.",
+            row.place,
+        )
     return text
 
 
-def _likely_cells(rows: list[Row], others: list[str], arm: str, seed: str, step: str | None) -> list[str]:
-    """Those with a usual name and, if rows would otherwise repeat, those whose every value occurs with several arms."""
+def _likely_cells(rows: list[Row], other_columns: list[str], arm: str, seed: str, step: str | None) -> list[str]:
+    """Guess which columns define cells.
 
-    def distinct(*columns: str | None) -> int:
+    A column does if it has a standard name, or if rows would be duplicates without it and each of its few values occurs
+    with several arms.
+    """
+
+    def count_distinct(*columns: str | None) -> int:
         return len({tuple(clean(row.values.get(column or "")) for column in columns) for row in rows})
 
     def is_crossed(column: str) -> bool:
         arms: dict[str, set[str]] = {}
         for row in rows:
             arms.setdefault(clean(row.values.get(column)), set()).add(clean(row.values.get(arm)))
-        return sum(len(each) > 1 for each in arms.values()) >= (1 if folded(column) in USUAL_CELLS else len(arms))
+        return sum(len(value_arms) > 1 for value_arms in arms.values()) >= (
+            1 if folded(column) in STANDARD_CELL_COLUMNS else len(arms)
+        )
 
-    cells = [name for name in others if folded(name) in USUAL_CELLS and is_crossed(name)]
-    for name in others:
-        if distinct(arm, seed, step, *cells, name) > distinct(arm, seed, step, *cells) and is_crossed(name):
-            cells += [name] if distinct(name) <= min(MOST_LEVELS, len(rows) / 4) else []
+    cells = [name for name in other_columns if folded(name) in STANDARD_CELL_COLUMNS and is_crossed(name)]
+    for name in other_columns:
+        if count_distinct(arm, seed, step, *cells, name) > count_distinct(arm, seed, step, *cells) and is_crossed(name):
+            cells += [name] if count_distinct(name) <= min(MAX_CELL_VALUES, len(rows) / 4) else []
     return cells

@@ -1,4 +1,4 @@
-"""Everything that is known about a sweep."""
+"""Collects a sweep's verdicts, traps and evidence in one object, from which the report is written."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -27,7 +27,7 @@ class Findings:
     diagnostics: list[dict[str, Any]] = field(default_factory=list)
     samples: list[dict[str, Any]] = field(default_factory=list)
     scoreboard: Scoreboard | None = None
-    """If the sweep has claims."""
+    """None unless the sweep has claims."""
 
     @cached_property
     def claims(self) -> list[CheckedClaim]:
@@ -36,12 +36,12 @@ class Findings:
     def summary(self) -> dict[str, Any]:
         """The content of report.json."""
         manifest = self.manifest
-        lists = ("comparisons", "main_effects", "interactions", "traps", "claims")
-        records = {name: getattr(self, name) for name in lists}
+        list_fields = ("comparisons", "main_effects", "interactions", "traps", "claims")
+        records = {name: getattr(self, name) for name in list_fields}
         return {
             **manifest.model_dump(include={"name", "question", "profile", "command", "seeds", "pilot"}),
             **manifest.criterion.model_dump(),
-            **{name: [each.model_dump() for each in entries] for name, entries in records.items()},
+            **{name: [entry.model_dump() for entry in entries] for name, entries in records.items()},
             "runs": [
                 {
                     "id": run.id,
@@ -62,7 +62,7 @@ class Findings:
 
 
 def conclude(manifest: Manifest, runs: list[Run]) -> Findings:
-    """From scores and curves alone, whoever made them."""
+    """Compute verdicts and traps from scores and curves alone, so that it works for runs from any trainer."""
     verdicts = decide(manifest, runs)
     return Findings(manifest, runs, **vars(verdicts), traps=find_traps(manifest, runs, verdicts.comparisons))
 

@@ -1,4 +1,4 @@
-"""A sweep's findings as polars frames."""
+"""A sweep's findings as polars DataFrames."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,7 +13,7 @@ from ablate.records.manifest import Record, Trap, cell_label
 
 
 class Result:
-    """What `ablate.run` returns. In each frame, `cell` is a label, and each key under `across` has a column too."""
+    """The return value of `ablate.run`. Each DataFrame has the label of the `cell`, and a column per `across` key."""
 
     def __init__(self, findings: Findings, report: Path) -> None:
         self._findings = findings
@@ -22,9 +22,10 @@ class Result:
 
     @cached_property
     def comparisons(self) -> pl.DataFrame:
-        """One row for each arm against its baseline in each cell."""
+        """One row for each comparison of an arm with its baseline, in each cell."""
         rows = [
-            each.model_dump() | {"differences": list(map(str, each.differences))} for each in self._findings.comparisons
+            comparison.model_dump() | {"differences": list(map(str, comparison.differences))}
+            for comparison in self._findings.comparisons
         ]
         return _frame(rows) if rows else pl.DataFrame(schema=list(Comparison.model_fields))
 
@@ -45,7 +46,7 @@ class Result:
 
     @cached_property
     def curves(self) -> pl.DataFrame:
-        """One row for each value that a run recorded. Nothing is carried forward."""
+        """One row for each value that a run recorded. Missing evaluations are not filled in."""
         points = [
             (run.id, step, metric, float(value))
             for run in {run.id: run for run in self._findings.runs}.values()
@@ -62,9 +63,9 @@ class Result:
         return _records(self._findings.traps, Trap)
 
 
-def _records(records: Sequence[Record], kind: type[Record]) -> pl.DataFrame:
+def _records(records: Sequence[Record], record_type: type[Record]) -> pl.DataFrame:
     rows = [record.model_dump() for record in records]
-    return _frame(rows) if rows else pl.DataFrame(schema=dict.fromkeys(kind.model_fields, pl.String))
+    return _frame(rows) if rows else pl.DataFrame(schema=dict.fromkeys(record_type.model_fields, pl.String))
 
 
 def _frame(rows: list[dict[str, Any]]) -> pl.DataFrame:

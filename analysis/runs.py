@@ -19,7 +19,7 @@ EVALUATED = ("eval/", "validation/")
 
 
 class Metrics:
-    """A column for each metric, with NaN where a step has no value. A large sweep has millions of values."""
+    """One array per metric, with NaN for steps that have no value. Arrays keep a large sweep's memory use low."""
 
     def __init__(self, by_step: Mapping[int, Mapping[str, float]]) -> None:
         self.steps = np.array(sorted(by_step), dtype=int)
@@ -49,7 +49,7 @@ class Run:
     metrics: Metrics
     criterion: Criterion
     schedule: list[int]
-    """The steps of its evaluations, from the one before training."""
+    """The steps at which the run is evaluated, starting with the evaluation before training."""
     provenance: dict[str, Any] | None = None
     widening: float = 1.0
 
@@ -69,7 +69,7 @@ class Run:
 
     @property
     def overlong(self) -> dict[str, float]:
-        """The counts of prompts that were cut or removed, by their metric."""
+        """The numbers of overlong prompts that were truncated or removed, keyed by metric name."""
         return {name: float(self.metrics.values(name)[0]) for name in self.metrics.columns if name.startswith(OVERLONG)}
 
     @property
@@ -81,10 +81,10 @@ class Run:
         return self.score_of(self.criterion.metric)
 
     def score_of(self, metric: str) -> float | None:
-        """The mean over the last scheduled evaluations after training began. Never the best step."""
+        """The mean of the metric over the last scheduled evaluations, excluding the one before training."""
         curve = self.curve(metric)
-        last = [curve[step] for step in self.scored_steps if step in curve]
-        return fmean(last) if last and self.ended else None
+        values = [curve[step] for step in self.scored_steps if step in curve]
+        return fmean(values) if values and self.ended else None
 
     def curve(self, metric: str) -> Series:
         goal = self.criterion.goal if metric == self.criterion.metric else "max"
@@ -92,7 +92,10 @@ class Run:
 
 
 def carried_forward(series: Series, steps: list[int], status: Status, goal: str) -> Series:
-    """The values at `steps`. Dropping a run that ended early would flatter its arm, so it keeps a value to the end."""
+    """The values at `steps`, filled in to the end for a run that starved or diverged.
+
+    Dropping such a run would make its arm look better than it is.
+    """
     curve = {step: series[step] for step in steps if step in series}
     if not series or status not in ("starved", "diverged"):
         return curve
@@ -105,17 +108,19 @@ def load_runs(manifest: Manifest, out: Path) -> list[Run]:
     runs = []
     for variant, seed, run_id in manifest.runs():
         folder, schedule = RunFolder(out, run_id), variant.evaluation_steps
-        outcome = folder.outcome()  # Read first, so that a finished run is never paired with unfinished metrics.
+        outcome = folder.outcome()  # Read before the metrics, so that a finished run always has all of its metrics.
         metrics = Metrics({row["step"]: row["metrics"] for row in folder.rows("metrics")})
         if outcome.status == "finished" and schedule[-1] not in metrics.series("eval/accuracy"):
-            outcome = Outcome("failed", f"Its metrics are incomplete. Delete {folder.path} and run again.")
-        facts = manifest.criterion, schedule, folder.read("provenance"), manifest.widening
-        runs.append(Run(run_id, variant, seed, outcome, metrics, *facts))
+            outcome = Outcome("failed", f"The run's metrics are incomplete. Delete {folder.path} and run again.")
+        provenance = folder.read("provenance")
+        runs.append(
+            Run(run_id, variant, seed, outcome, metrics, manifest.criterion, schedule, provenance, manifest.widening)
+        )
     return runs
 
 
 def by_arm(runs: Iterable[Run]) -> list[dict[str, list[Run]]]:
-    """For each cell, in the sweep's order, the runs of each arm."""
+    """Group the runs by cell, in the sweep's order, and then by arm."""
     cells: dict[str, dict[str, list[Run]]] = {}
     for run in runs:
         cells.setdefault(repr(run.variant.cell), {}).setdefault(run.variant.arm, []).append(run)
@@ -123,20 +128,20 @@ def by_arm(runs: Iterable[Run]) -> list[dict[str, list[Run]]]:
 
 
 def pairs(runs: Iterable[Run], baseline: str) -> list[tuple[list[Run], list[Run]]]:
-    """The runs of each arm but the baseline, with those of the arm that it is compared with."""
+    """Pair the runs of each arm except the baseline with the runs of the arm that it is compared with."""
     return [
-        (own, arms[own[0].variant.against or baseline])
+        (arm_runs, arms[arm_runs[0].variant.against or baseline])
         for arms in by_arm(runs)
-        for arm, own in arms.items()
+        for arm, arm_runs in arms.items()
         if arm != baseline
     ]
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None
 
 
 def over_steps(runs: Iterable[Run], metric: str) -> float | None:
-    """The mean over the runs that have ended of each one's mean over its steps."""
+    """Average the metric over each run's steps, and then over the runs that have ended."""
     return mean_of(float(values.mean()) for run in runs if run.ended and len(values := run.metrics.values(metric)))

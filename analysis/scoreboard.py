@@ -1,4 +1,4 @@
-"""All that a sweep's claims rest on, small enough to keep in git: its design, and a few numbers for each run."""
+"""The data needed to test a sweep's claims: its design and a few numbers per run. It is small enough for git."""
 
 from collections.abc import Iterable
 from itertools import accumulate
@@ -18,39 +18,43 @@ from ablate.values import explain
 
 class Scoreboard(Record):
     sweep: Manifest
-    """Without configs, and with the traps that the runs set off."""
+    """The sweep's manifest without the configs, and with the traps that were found in the runs."""
     scores: dict[str, list[FiniteFloat | None]]
-    """By quantity, in the order of `sweep.runs()`."""
+    """For each quantity, one value per run, in the order of `sweep.runs()`."""
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_complete(self) -> Self:
         sweep, metric = self.sweep, self.sweep.criterion.metric
-        wanted = [metric, *(each.quantity(metric) for claim in sweep.claims for each in claim.expect)]
-        counts = {len(each) for variant in sweep.variants for each in (variant.run_ids, variant.seeds or sweep.seeds)}
-        if counts != {len(sweep.seeds)} or any(len(self.scores.get(name, ())) != len(sweep.runs()) for name in wanted):
-            raise ValueError("it does not have one score for each run.")
-        arms = {(each.arm, repr(each.cell)) for each in sweep.variants}
-        for each in sweep.variants:
-            if (other := each.against or sweep.baseline, repr(each.cell)) not in arms:
-                raise ValueError(f"{label_in(each.arm, each.cell)} is compared with {other!r}, which is not there.")
+        quantities = [metric, *(expected.quantity(metric) for claim in sweep.claims for expected in claim.expect)]
+        counts = {len(items) for variant in sweep.variants for items in (variant.run_ids, variant.seeds or sweep.seeds)}
+        if counts != {len(sweep.seeds)} or any(
+            len(self.scores.get(name, ())) != len(sweep.runs()) for name in quantities
+        ):
+            raise ValueError("the sweep does not have exactly one score for each run.")
+        arms = {(variant.arm, repr(variant.cell)) for variant in sweep.variants}
+        for variant in sweep.variants:
+            if (baseline := variant.against or sweep.baseline, repr(variant.cell)) not in arms:
+                raise ValueError(
+                    f"{label_in(variant.arm, variant.cell)} is compared with {baseline!r}, which is missing."
+                )
         return self
 
     def runs(self, quantity: str) -> list[Run]:
-        """Whose score is this quantity."""
+        """Build stand-in runs whose score is this quantity."""
         criterion = self.sweep.criterion.model_copy(update={"metric": quantity})
         runs = []
         for (variant, seed, run_id), score in zip(self.sweep.runs(), self.scores[quantity], strict=True):
             metrics = Metrics({} if score is None else {1: {quantity: score}})
-            facts = Outcome("finished"), metrics, criterion, [0, 1], None, self.sweep.widening
-            runs.append(Run(run_id, variant, seed, *facts))
+            outcome = Outcome("finished")
+            runs.append(Run(run_id, variant, seed, outcome, metrics, criterion, [0, 1], widening=self.sweep.widening))
         return runs
 
 
 def scoreboard(manifest: Manifest, runs: list[Run], traps: list[Trap], out: Path) -> Scoreboard:
     metric = manifest.criterion.metric
-    asked = {each.quantity(metric): each for claim in manifest.claims for each in claim.expect}
-    scores = {name: [_measured(run, each, out) for run in runs] for name, each in asked.items()}
-    variants = [each.model_copy(update={"config": {}, "differences": []}) for each in manifest.variants]
+    expectations = {expected.quantity(metric): expected for claim in manifest.claims for expected in claim.expect}
+    scores = {name: [_measure(run, expected, out) for run in runs] for name, expected in expectations.items()}
+    variants = [variant.model_copy(update={"config": {}, "differences": []}) for variant in manifest.variants]
     sweep = manifest.model_copy(update={"variants": variants, "traps": traps, "searches": []})
     return Scoreboard(sweep=sweep, scores={metric: [run.score for run in runs]} | scores)
 
@@ -65,7 +69,10 @@ def read_scoreboards(path: Path) -> list[Scoreboard]:
             raise InputError(f"{field}: {explain(error)}", Origin(str(path), line)) from None
         name, profile = board.sweep.name, board.sweep.profile
         if boards.setdefault((name, profile), board) is not board:
-            raise InputError(f"the sweep {name} is here twice under {profile}. Keep one.", Origin(str(path), line))
+            raise InputError(
+                f"the sweep {name} appears twice with the profile {profile}. Remove one of the lines.",
+                Origin(str(path), line),
+            )
     return list(boards.values())
 
 
@@ -73,15 +80,15 @@ def encoded(boards: Iterable[Scoreboard]) -> str:
     return "".join(files.encode(board.model_dump(mode="json", exclude_defaults=True)) for board in boards)
 
 
-def _measured(run: Run, asked: Expectation, out: Path) -> float | None:
-    metric = asked.metric or run.criterion.metric
+def _measure(run: Run, expected: Expectation, out: Path) -> float | None:
+    metric = expected.metric or run.criterion.metric
     if not run.ended:
         return None
-    if asked.clipped_words:
-        return _share_of_clipped(RunFolder(out, run.id), {word.casefold() for word in asked.clipped_words})
-    if asked.measure == "drawdown":
+    if expected.clipped_words:
+        return _share_of_clipped(RunFolder(out, run.id), {word.casefold() for word in expected.clipped_words})
+    if expected.measure == "drawdown":
         return _drawdown(run, metric)
-    if asked.measure == "mean":
+    if expected.measure == "mean":
         return mean_of(run.curve(metric).values()) if metric.startswith(EVALUATED) else over_steps([run], metric)
     return run.score_of(metric)
 
@@ -89,14 +96,15 @@ def _measured(run: Run, asked: Expectation, out: Path) -> float | None:
 def _drawdown(run: Run, metric: str) -> float | None:
     sign = -1 if metric == run.criterion.metric and run.criterion.goal == "min" else 1
     curve = [sign * value for value in run.curve(metric).values()]
-    if run.collapsed:  # Its curve may be flat, and yet nothing is less steady. Only a share has a known floor.
+    if run.collapsed:
+        # A diverged run's curve may look flat, so count a fall to 0. That floor is known only for metrics in [0, 1].
         return max(curve) if curve and sign > 0 and 0 <= min(curve) <= max(curve) <= 1 else None
     return max((peak - value for peak, value in zip(accumulate(curve, max), curve, strict=True)), default=None)
 
 
 def _share_of_clipped(folder: RunFolder, words: set[str]) -> float | None:
-    found = folder.read("diagnostics")
-    counts = (
-        [(text.strip().casefold() in words, count) for _, text, count in found["clipped"]["upper"]] if found else []
-    )
-    return sum(count for is_one, count in counts if is_one) / sum(count for _, count in counts) if counts else None
+    diagnostics = folder.read("diagnostics")
+    if not diagnostics or not (clipped := diagnostics["clipped"]["upper"]):
+        return None
+    matching = sum(count for _, text, count in clipped if text.strip().casefold() in words)
+    return matching / sum(count for *_, count in clipped)

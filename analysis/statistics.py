@@ -1,4 +1,4 @@
-"""Tests on one score for each training seed."""
+"""Statistical tests whose data are one score per training seed."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ Term = tuple[float, Sequence[float]]
 
 @dataclass(frozen=True)
 class Estimate:
-    """A weighted sum of means, and its t distribution."""
+    """A weighted sum of means (`effect`), with its standard error and degrees of freedom."""
 
     effect: float
     error: float
@@ -22,21 +22,21 @@ class Estimate:
 
     @property
     def interval(self) -> tuple[float, float]:
-        half = float(special.stdtrit(self.freedom, 1 - ALPHA / 2)) * self.error
-        return self.effect - half, self.effect + half
+        half_width = float(special.stdtrit(self.freedom, 1 - ALPHA / 2)) * self.error
+        return self.effect - half_width, self.effect + half_width
 
     @property
     def p(self) -> float:
-        """Two-sided, against no effect."""
+        """The two-sided p-value for the null hypothesis of no effect."""
         return float(2 * special.stdtr(self.freedom, -abs(self.effect) / self.error))
 
     def p_equivalent(self, margin: float) -> float:
-        """The larger of the two one-sided tests, against an effect at or beyond the margin."""
+        """The larger p-value of two one-sided tests (TOST). The null hypothesis is an effect at or past the margin."""
         return float(special.stdtr(self.freedom, (abs(self.effect) - margin) / self.error))
 
 
 def welch(terms: Sequence[Term]) -> Estimate | None:
-    """With Satterthwaite's degrees of freedom. None where a term has fewer than two seeds, or none varies."""
+    """Welch's t estimate. Returns None if a term has fewer than two seeds, or if no term's scores vary."""
     if min(len(scores) for _, scores in terms) < 2 or not any(_varies(scores) for _, scores in terms):
         return None
     parts = [(weight**2 * float(np.var(scores, ddof=1)) / len(scores), len(scores) - 1) for weight, scores in terms]
@@ -46,20 +46,20 @@ def welch(terms: Sequence[Term]) -> Estimate | None:
 
 
 def paired(terms: Sequence[Term]) -> Estimate | None:
-    """Every term's scores are in the same order of seeds."""
+    """The paired t estimate. Every term must list its scores in the same seed order."""
     by_seed = np.dot([weight for weight, _ in terms], [scores for _, scores in terms])
-    if len(by_seed) < 2 or np.ptp(by_seed) <= _rounding([score for _, scores in terms for score in scores]):
+    if len(by_seed) < 2 or np.ptp(by_seed) <= _rounding_tolerance([score for _, scores in terms for score in scores]):
         return None
     return Estimate(float(by_seed.mean()), float(by_seed.std(ddof=1)) / math.sqrt(len(by_seed)), len(by_seed) - 1)
 
 
 def weighted_means(terms: Sequence[Term]) -> float:
     parts = [weight * math.fsum(scores) / len(scores) for weight, scores in terms]
-    return total if abs(total := math.fsum(parts)) > _rounding(parts) else 0.0
+    return total if abs(total := math.fsum(parts)) > _rounding_tolerance(parts) else 0.0
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:
-    """Holm's step-down correction, over the tests that could be made."""
+    """Apply Holm's step-down correction. None stands for a test that was not possible, and is not counted."""
     ranked = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
     adjusted: list[float | None] = [None] * len(p_values)
     floor = 0.0
@@ -71,17 +71,19 @@ def holm(p_values: Sequence[float | None]) -> list[float | None]:
 def corrected(
     estimates: Sequence[Estimate | None], margins: Iterable[float | None]
 ) -> list[tuple[float | None, float | None]]:
-    """The p of each one's difference from 0, and of its lying inside its margin. Each kind gets Holm's correction."""
-    differs = holm([each.p if each else None for each in estimates])
-    bounded = zip(estimates, margins, strict=False)
-    inside = holm([each.p_equivalent(margin) if each and margin else None for each, margin in bounded])
-    return list(zip(differs, inside, strict=True))
+    """Each estimate's p-values for a difference and for equivalence. Holm's correction is applied to each kind."""
+    p_difference = holm([estimate.p if estimate else None for estimate in estimates])
+    with_margins = zip(estimates, margins, strict=False)
+    p_equivalence = holm(
+        [estimate.p_equivalent(margin) if estimate and margin else None for estimate, margin in with_margins]
+    )
+    return list(zip(p_difference, p_equivalence, strict=True))
 
 
 def _varies(scores: Sequence[float]) -> bool:
-    return max(scores) - min(scores) > _rounding(scores)
+    return max(scores) - min(scores) > _rounding_tolerance(scores)
 
 
-def _rounding(scores: Sequence[float]) -> float:
-    """A spread this small comes from summing in another order. Testing against it would make anything significant."""
+def _rounding_tolerance(scores: Sequence[float]) -> float:
+    """The spread that rounding errors alone can cause. A test against so small a spread would always be significant."""
     return 1e-12 * max(map(abs, scores))

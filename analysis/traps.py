@@ -1,4 +1,4 @@
-"""Reasons, found in the finished runs, not to take a verdict at its word. Each gives its evidence and what to do."""
+"""Finds signs in the finished runs that a verdict may mislead. Each trap states its evidence and what to do."""
 
 from collections.abc import Iterator
 
@@ -10,59 +10,71 @@ from ablate.records.environment import environment
 from ablate.records.manifest import Manifest, Trap, show
 from ablate.records.metrics import OVERLONG
 
-Found = Iterator[tuple[str, str]]
-# The other facts of a run's provenance, such as the number of cores, do not change its numbers.
-UNLIKE_UPDATES = 1.5
-MANY_FAULTS = 0.01
-LEAST_HEADROOM = 0.05
+TrapMessages = Iterator[tuple[str, str]]
+UPDATE_RATIO_THRESHOLD = 1.5
+GRADER_ERROR_THRESHOLD = 0.01
+MIN_HEADROOM = 0.05
 ACCURACY = "eval/accuracy"
 
 
 def find_traps(manifest: Manifest, runs: list[Run], comparisons: list[Comparison]) -> list[Trap]:
-    """The traps that the plan foresaw, and those that only the runs show."""
-    found: list[tuple[list[Run], Found]] = []
+    """Return the traps that the plan detected, followed by those that only the runs reveal."""
+    arm_traps: list[tuple[list[Run], TrapMessages]] = []
     for arms in by_arm(run for run in runs if run.ended):
-        for arm, own in arms.items():
-            of_every_arm = _inert(own), _grader_faults(own), _no_signal(own), _ended_early(own)
-            found += [(own, each) for each in of_every_arm]
-            found += [(own, _collapse(own))] if own[0].variant.role != "random_reward" else []
-            found += [(own, _no_room(own))] if arm == manifest.baseline else []
-    for (own, theirs), comparison in zip(pairs(runs, manifest.baseline), comparisons, strict=True):
-        found += [(own, each) for each in (_mixed([*own, *theirs]), _tokens(comparison), _control(comparison))]
-        found += [(own, _unlike_problems(own, theirs))]
-        found += [(own, _step_size(own, theirs))] if comparison.role == "arm" else []
+        for arm, arm_runs in arms.items():
+            arm_traps += [(arm_runs, check(arm_runs)) for check in (_inert, _grader_errors, _no_signal, _ended_early)]
+            arm_traps += [(arm_runs, _collapse(arm_runs))] if arm_runs[0].variant.role != "random_reward" else []
+            arm_traps += [(arm_runs, _ceiling_or_no_learning(arm_runs))] if arm == manifest.baseline else []
+    for (arm_runs, baseline_runs), comparison in zip(pairs(runs, manifest.baseline), comparisons, strict=True):
+        arm_traps += [
+            (arm_runs, messages)
+            for messages in (_mixed([*arm_runs, *baseline_runs]), _unequal_tokens(comparison), _control(comparison))
+        ]
+        arm_traps += [(arm_runs, _unlike_problems(arm_runs, baseline_runs))]
+        arm_traps += [(arm_runs, _step_size(arm_runs, baseline_runs))] if comparison.role == "arm" else []
     return manifest.traps + [
-        Trap(kind=kind, arm=own[0].variant.arm, cell=own[0].variant.cell, message=message)
-        for own, each in found
-        for kind, message in each
+        Trap(kind=kind, arm=arm_runs[0].variant.arm, cell=arm_runs[0].variant.cell, message=message)
+        for arm_runs, messages in arm_traps
+        for kind, message in messages
     ]
 
 
-def _inert(runs: list[Run]) -> Found:
+def _inert(runs: list[Run]) -> TrapMessages:
     for metric in sorted({name for run in runs for name in run.metrics.columns if name.startswith("trick/")}):
         trick = metric.removeprefix("trick/")
         is_known = trick in (*runs[0].variant.redundant, *runs[0].variant.inert)
         if not is_known and not any(run.metrics.values(metric).any() for run in runs):
             yield (
                 "inert",
-                f"{trick} never acted: {metric} was 0 at every step, so these runs say nothing about it. "
-                f"`ablate tricks {trick}` says what it acts on: choose a setting in which that occurs.",
+                f"{trick} never took effect: {metric} was 0 at every step, so these runs say nothing about the trick. "
+                f"Run `ablate tricks {trick}` to see when it applies, and choose a setting in which that happens.",
             )
 
 
-def _no_signal(runs: list[Run]) -> Found:
+def _no_signal(runs: list[Run]) -> TrapMessages:
     if over_steps(runs, "groups/no_signal") == 1:
-        yield "no_signal", "No group ever held two different scores. Do the model, the data and the length limit fit?"
+        yield (
+            "no_signal",
+            "In every group, all responses had the same score. Check that the data is neither too hard nor too easy "
+            "for the model, and that the length limit is high enough.",
+        )
 
 
-def _ended_early(runs: list[Run]) -> Found:
-    mends = {"starved": "Use data with more mixed groups, or raise max_rounds.", "diverged": "Try a lower train.lr."}
-    for status, mend in mends.items():
+def _ended_early(runs: list[Run]) -> TrapMessages:
+    advice_by_status = {
+        "starved": "Use data on which more groups contain both right and wrong responses, or raise max_rounds.",
+        "diverged": "Try a lower train.lr.",
+    }
+    for status, advice in advice_by_status.items():
         if count := sum(run.outcome.status == status for run in runs):
-            yield status, f"{count} of {len(runs)} runs {status}, so their scores are carried forward. {mend}"
+            yield (
+                status,
+                f"{count} of {len(runs)} runs {status}, so their missing evaluations are filled in "
+                f"from the ones they made. {advice}",
+            )
 
 
-def _grader_faults(runs: list[Run]) -> Found:
+def _grader_errors(runs: list[Run]) -> TrapMessages:
     def mean(*metrics: str) -> float:
         return sum(over_steps(runs, metric) or 0 for metric in metrics)
 
@@ -70,110 +82,130 @@ def _grader_faults(runs: list[Run]) -> Found:
     responses = config.get("rollout.prompts", 1) * config.get("rollout.group_size", 1)
     in_training = mean("grader/errors", "grader/timeouts") / responses
     in_evaluation = mean("eval/grader_errors", "eval/grader_timeouts")
-    if max(in_training, in_evaluation) >= MANY_FAULTS:
-        where = f"{in_training:.1%} of a training batch and {in_evaluation:.1%} of an evaluation"
+    if max(in_training, in_evaluation) >= GRADER_ERROR_THRESHOLD:
+        rates = f"{in_training:.1%} of training responses and {in_evaluation:.1%} of evaluation responses"
         yield (
             "grader_errors",
-            f"The grader failed or timed out on {where}. They scored 0 at most. See each run's log.txt.",
+            f"The grader failed or timed out on {rates}. Those responses scored at most 0. See each run's log.txt.",
         )
 
 
-def _unlike_problems(own: list[Run], theirs: list[Run]) -> Found:
+def _unlike_problems(arm_runs: list[Run], baseline_runs: list[Run]) -> TrapMessages:
     def removed(runs: list[Run]) -> set[float]:
         is_filtered = runs[0].variant.config.get("data.overlong") == "filter"
         return {run.overlong.get(f"{OVERLONG}eval", 0) * is_filtered for run in runs if run.ended}
 
-    if own and theirs and len(counts := removed(own) | removed(theirs)) > 1:
+    if arm_runs and baseline_runs and len(counts := removed(arm_runs) | removed(baseline_runs)) > 1:
         yield (
             "unlike_problems",
-            f"data.overlong=filter took {min(counts):.0f} problems from one arm's evaluation and {max(counts):.0f} "
-            "from the other's, so they were not scored on the same ones. Raise data.max_prompt_tokens.",
+            f"data.overlong=filter removed {min(counts):.0f} evaluation problems in one arm and {max(counts):.0f} in "
+            "the other, so the arms were not scored on the same problems. Raise data.max_prompt_tokens.",
         )
 
 
-def _collapse(runs: list[Run]) -> Found:
+def _collapse(runs: list[Run]) -> TrapMessages:
     criterion = runs[0].criterion
     metric = ACCURACY if ACCURACY in runs[0].metrics.columns else criterion.metric
     sign = -1 if metric == criterion.metric and criterion.goal == "min" else 1
-    falls = []
+    worst_drops = []
     for run in runs:
         steps, values = run.metrics.points(metric)
         if len(values) > 2:
-            # The deepest point among those that make the score, even if the run then recovers.
-            depths = (np.maximum.accumulate(sign * values) - sign * values) * np.isin(steps, run.scored_steps)
-            low = int(np.argmax(depths))
-            peak = int(np.argmax(sign * values[: low + 1]))
-            floor = 0.1 if values.min() >= 0 and values.max() <= 1 else 0  # A share near 0 is mostly noise.
-            jitter = np.median(np.abs(np.diff(values))) if len(values) > 8 else 0  # About one std of the noise.
-            if depths[low] > max(0.25 * abs(values[peak]), floor, 6 * jitter):
-                falls.append((depths[low], run.seed, values[peak], steps[peak], values[low]))
-    if falls:
-        _, seed, best, step, last = max(falls, key=lambda each: each[0])
+            # Find the largest drop among the evaluations that count toward the score, even if the run then recovers.
+            drops = (np.maximum.accumulate(sign * values) - sign * values) * np.isin(steps, run.scored_steps)
+            trough = int(np.argmax(drops))
+            peak = int(np.argmax(sign * values[: trough + 1]))
+            min_drop = 0.1 if values.min() >= 0 and values.max() <= 1 else 0  # A fraction near 0 is mostly noise.
+            jitter = np.median(np.abs(np.diff(values))) if len(values) > 8 else 0  # About one SD of the noise.
+            if drops[trough] > max(0.25 * abs(values[peak]), min_drop, 6 * jitter):
+                worst_drops.append((drops[trough], run.seed, values[peak], steps[peak], values[trough]))
+    if worst_drops:
+        _, seed, best, step, worst = max(worst_drops, key=lambda drop: drop[0])
         yield (
             "collapse",
-            f"{len(falls)} of {len(runs)} runs fell back after a peak: seed {seed} went from {best:.3f} at step {step} "
-            f"to {last:.3f}. The score then depends on where training stops. Try a lower learning rate.",
+            f"{len(worst_drops)} of {len(runs)} runs got worse after a peak: seed {seed} went from {best:.3f} at step "
+            f"{step} to {worst:.3f}. The score therefore depends on when training stops. Try a lower learning rate.",
         )
 
 
-def _no_room(runs: list[Run]) -> Found:
-    """In the baseline."""
+def _ceiling_or_no_learning(runs: list[Run]) -> TrapMessages:
+    """Check whether the baseline is already near the maximum score, or barely learned."""
     criterion = runs[0].criterion
     metric = ACCURACY if ACCURACY in runs[0].metrics.columns else criterion.metric
     is_criterion = metric == criterion.metric
     margin = (criterion.margin or 0) if is_criterion else 0
-    ends = [(run.metrics.series(metric).get(0), run.score_of(metric)) for run in runs]
-    score = mean_of(end for _, end in ends)
-    if score is not None and "acc" in metric.lower() and 1 - max(margin, LEAST_HEADROOM) < score <= 1:
+    starts_and_ends = [(run.metrics.series(metric).get(0), run.score_of(metric)) for run in runs]
+    score = mean_of(end for _, end in starts_and_ends)
+    if score is not None and "acc" in metric.lower() and 1 - max(margin, MIN_HEADROOM) < score <= 1:
         yield (
             "ceiling",
-            f"The baseline scores {score:.3f}, which leaves no room to help. Use harder data or fewer steps.",
+            f"The baseline scores {score:.3f}, which leaves little room to improve. Use harder data or fewer steps.",
         )
         return
-    gains = np.array([end - start for start, end in ends if start is not None and end is not None])
+    gains = np.array([end - start for start, end in starts_and_ends if start is not None and end is not None])
     gains = -gains if is_criterion and criterion.goal == "min" else gains
     if len(gains) and gains.mean() <= max(margin, 2 * gains.std(ddof=len(gains) > 1) / np.sqrt(len(gains))):
         yield (
             "no_learning",
-            f"The baseline gained only {gains.mean():+.3f} in {metric}, so an arm can match it by doing nothing. "
+            f"The baseline gained only {gains.mean():+.3f} in {metric}, so an arm can match it without learning. "
             "Train for longer, raise train.lr, or use easier data.",
         )
 
 
-def _tokens(comparison: Comparison) -> Found:
-    if not (equal := comparison.equal_tokens):
+def _unequal_tokens(comparison: Comparison) -> TrapMessages:
+    if not (equal_tokens := comparison.equal_tokens):
         return
-    mend = "The costlier arm was never evaluated within the other's budget. Lower eval.every to compare them there."
-    if equal.effect is not None:
-        within = "" if equal.low is None else f" (95% interval {equal.low:+.3f} to {equal.high:+.3f})"
-        mend = f"Up to {equal.tokens:,.0f} tokens each, the effect is {equal.effect:+.3f}{within}. "
-        mend += "If sampling is your cost, go by that."
-    yield "unequal_tokens", f"It generated {equal.ratio:.2f} times the tokens of {comparison.baseline}. {mend}"
+    advice = (
+        "The more expensive arm was never evaluated within the cheaper arm's token budget. Lower eval.every to "
+        "compare them at equal tokens."
+    )
+    if equal_tokens.effect is not None:
+        interval = (
+            "" if equal_tokens.low is None else f" (95% interval {equal_tokens.low:+.3f} to {equal_tokens.high:+.3f})"
+        )
+        advice = f"At an equal budget of {equal_tokens.tokens:,.0f} tokens, "
+        advice += f"the effect is {equal_tokens.effect:+.3f}{interval}. If sampling is your main cost, use that figure."
+    yield (
+        "unequal_tokens",
+        (f"This arm generated {equal_tokens.ratio:.2f} times as many tokens as {comparison.baseline}. {advice}"),
+    )
 
 
-def _step_size(own: list[Run], theirs: list[Run]) -> Found:
-    variant, (size, usual) = own[0].variant, (over_steps(runs, "update/norm") for runs in (own, theirs))
-    if size is None or not usual or any(each.key == "train.lr" for each in variant.differences):
+def _step_size(arm_runs: list[Run], baseline_runs: list[Run]) -> TrapMessages:
+    variant, (arm_norm, baseline_norm) = (
+        arm_runs[0].variant,
+        (over_steps(runs, "update/norm") for runs in (arm_runs, baseline_runs)),
+    )
+    if arm_norm is None or not baseline_norm or any(change.key == "train.lr" for change in variant.differences):
         return
-    if not 1 / UNLIKE_UPDATES < size / usual < UNLIKE_UPDATES and "train.lr" not in variant.tuned:
+    if (
+        not 1 / UPDATE_RATIO_THRESHOLD < arm_norm / baseline_norm < UPDATE_RATIO_THRESHOLD
+        and "train.lr" not in variant.tuned
+    ):
         yield (
             "step_size",
-            f"Its updates moved the weights {size / usual:.2f} times as far as those of {theirs[0].variant.arm}, so "
-            "another learning rate might do the same. Tune train.lr for each arm, with `tune`.",
+            f"This arm's weight updates were {arm_norm / baseline_norm:.2f} times as large as those of "
+            f"{baseline_runs[0].variant.arm}, so changing the learning rate might have the same effect. "
+            "Use `tune` to choose train.lr for each arm.",
         )
 
 
-def _control(comparison: Comparison) -> Found:
+def _control(comparison: Comparison) -> TrapMessages:
     if comparison.role == "noise" and comparison.verdict in ("helps", "hurts"):
-        yield "control", "The baseline differs from itself on other seeds. Distrust every verdict here, and add seeds."
+        yield (
+            "control",
+            "The noise control differs significantly from the baseline, although only its seeds are different. "
+            "Treat every verdict here with caution, and add seeds.",
+        )
     if comparison.role == "random_reward" and comparison.verdict in ("helps", "equivalent"):
         yield (
             "control",
-            "A random reward does as well as the true one, so the gains do not come from it. Check the task.",
+            "A random reward does as well as the real reward, so the gains do not come from the reward. "
+            "Check the task.",
         )
 
 
-def _mixed(runs: list[Run]) -> Found:
+def _mixed(runs: list[Run]) -> TrapMessages:
     seen: dict[str, set[str]] = {}
     latest = [run.provenance for run in runs if run.provenance and run.ended]
     for provenance in (*latest, *(earlier for each in latest for earlier in each.get("earlier", []))):

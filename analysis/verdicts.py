@@ -1,4 +1,4 @@
-"""From contrasts to verdicts, with the correction for making several."""
+"""Turns contrasts into verdicts, with Holm's correction for multiple comparisons."""
 
 from dataclasses import dataclass
 from itertools import repeat
@@ -16,11 +16,11 @@ from ablate.analysis.statistics import ALPHA, Estimate
 from ablate.records.manifest import Cell, Criterion, Difference, Manifest, Record, Role
 
 Verdict = Literal["helps", "hurts", "equivalent", "inconclusive"]
-UNLIKE_TOKENS = 1.2
+TOKEN_RATIO_THRESHOLD = 1.2
 
 
 class Tested(Record):
-    """docs/records.md describes the fields of this and the next, as entries of report.json."""
+    """The result of one test. docs/records.md describes the fields of these records, under report.json."""
 
     cell: Cell
     effect: float | None
@@ -65,7 +65,7 @@ class MainEffect(Tested):
 
 
 class Interaction(Tested):
-    """How much the effect of `arm`, or of a factor, is larger at the first of `levels` of `by` than at the second."""
+    """The effect of `arm` (an arm or a factor) when `by` is `levels[0]`, minus its effect when it is `levels[1]`."""
 
     arm: str
     by: str
@@ -81,45 +81,51 @@ class Verdicts:
 
 
 def judge(estimates: list[Estimate | None], criterion: Criterion) -> list[dict[str, Any]]:
-    """The verdicts of one family."""
+    """Give verdicts for one family of tests, which share Holm's correction."""
     judgements, adjusted = [], statistics.corrected(estimates, repeat(criterion.margin))
-    for estimate, (p_differs, p_inside) in zip(estimates, adjusted, strict=True):
+    for estimate, (p_differs, p_equivalent) in zip(estimates, adjusted, strict=True):
         verdict: Verdict = "inconclusive"
-        if p_inside is not None and p_inside < ALPHA:
+        if p_equivalent is not None and p_equivalent < ALPHA:
             verdict = "equivalent"
         elif estimate and p_differs is not None and p_differs < ALPHA:
             verdict = "helps" if (estimate.effect > 0) == (criterion.goal == "max") else "hurts"
-        judgements.append({"verdict": verdict, "p_adjusted": p_differs, "p_equivalent_adjusted": p_inside})
+        judgements.append({"verdict": verdict, "p_adjusted": p_differs, "p_equivalent_adjusted": p_equivalent})
     return judgements
 
 
 def decide(manifest: Manifest, runs: list[Run]) -> Verdicts:
-    """All that can say `helps` or `hurts` is one family, and the interactions are another."""
-    criterion, compared = manifest.criterion, [difference(*pair) for pair in pairs(runs, manifest.baseline)]
-    mains = list(contrasts.factorial(manifest, runs, 1))
-    tested = _tested([*compared, *(contrast for *_, contrast in mains)], criterion)
-    subjects = [
+    """Comparisons and main effects are corrected as one family of tests, and interactions as another."""
+    criterion, differences = manifest.criterion, [difference(*pair) for pair in pairs(runs, manifest.baseline)]
+    main_effects = list(contrasts.factorial(manifest, runs, 1))
+    results = _test_family([*differences, *(contrast for *_, contrast in main_effects)], criterion)
+    interactions = [
         ({"arm": first, "by": second, "levels": ["on", "off"], "cell": cell}, contrast)
         for (first, second), cell, contrast in contrasts.factorial(manifest, runs, 2)
     ] + [
         ({"arm": arm, "by": key, "levels": levels, "cell": {}}, contrast)
         for arm, key, levels, contrast in contrasts.across_cells(manifest, runs)
     ]
-    words = {"helps": "differs", "hurts": "differs", "equivalent": "same", "inconclusive": "inconclusive"}
+    interaction_verdicts = {
+        "helps": "differs",
+        "hurts": "differs",
+        "equivalent": "same",
+        "inconclusive": "inconclusive",
+    }
+    interaction_results = _test_family([contrast for _, contrast in interactions], criterion)
     return Verdicts(
-        [_comparison(contrast, found, len(tested)) for contrast, found in zip(compared, tested, strict=False)],
+        [_comparison(contrast, result, len(results)) for contrast, result in zip(differences, results, strict=False)],
         [
-            MainEffect(factor=name, cell=cell, **found)
-            for ((name,), cell, _), found in zip(mains, tested[len(compared) :], strict=True)
+            MainEffect(factor=name, cell=cell, **result)
+            for ((name,), cell, _), result in zip(main_effects, results[len(differences) :], strict=True)
         ],
         [
-            Interaction.model_validate(subject | found | {"verdict": words[found["verdict"]]})
-            for (subject, _), found in zip(subjects, _tested([each for _, each in subjects], criterion), strict=True)
+            Interaction.model_validate(labels | result | {"verdict": interaction_verdicts[result["verdict"]]})
+            for (labels, _), result in zip(interactions, interaction_results, strict=True)
         ],
     )
 
 
-def _tested(family: list[Contrast], criterion: Criterion) -> list[dict[str, Any]]:
+def _test_family(family: list[Contrast], criterion: Criterion) -> list[dict[str, Any]]:
     judgements = judge([contrast.estimate for contrast in family], criterion)
     return [
         {**contrast.summary(), **judgement, "provisional": contrast.provisional}
@@ -127,66 +133,69 @@ def _tested(family: list[Contrast], criterion: Criterion) -> list[dict[str, Any]
     ]
 
 
-def _comparison(contrast: Contrast, tested: dict[str, Any], tests: int) -> Comparison:
+def _comparison(contrast: Contrast, result: dict[str, Any], tests: int) -> Comparison:
     (_, arm), (_, baseline) = contrast.parts
-    (_, own), (_, theirs) = contrast.terms
+    (_, arm_scores), (_, baseline_scores) = contrast.terms
     variant, seeds_needed = arm[0].variant, None
-    if contrast.estimate and tested["verdict"] == "inconclusive":
-        spread = contrast.estimate.error / sqrt(1 / len(own) + 1 / len(theirs))
+    if contrast.estimate and result["verdict"] == "inconclusive":
+        spread = contrast.estimate.error / sqrt(1 / len(arm_scores) + 1 / len(baseline_scores))
         outlook = Outlook(spread, arm[0].criterion.margin, tests, contrast.is_paired)
-        seeds_needed = outlook.seeds_to_decide(contrast.estimate.effect, min(len(own), len(theirs)) + 1)
-    steady = [[run for run in runs if not run.collapsed] for runs in (arm, baseline)]
+        seeds_needed = outlook.seeds_to_decide(contrast.estimate.effect, min(len(arm_scores), len(baseline_scores)) + 1)
+    without_diverged = [[run for run in runs if not run.collapsed] for runs in (arm, baseline)]
     return Comparison(
         cell=variant.cell,
         arm=variant.arm,
         baseline=baseline[0].variant.arm,
         role=variant.role,
-        n=len(own),
-        n_baseline=len(theirs),
-        mean=mean_of(own),
-        mean_baseline=mean_of(theirs),
+        n=len(arm_scores),
+        n_baseline=len(baseline_scores),
+        mean=mean_of(arm_scores),
+        mean_baseline=mean_of(baseline_scores),
         seeds_needed=seeds_needed,
         collapse_rate=mean_of(run.collapsed for run in arm if run.ended),
         collapse_rate_baseline=mean_of(run.collapsed for run in baseline if run.ended),
-        effect_without_collapsed=difference(*steady).summary()["effect"],
+        effect_without_collapsed=difference(*without_diverged).summary()["effect"],
         equal_tokens=_at_equal_tokens(arm, baseline),
         differences=variant.differences,
-        **tested,
+        **result,
     )
 
 
 def _at_equal_tokens(arm: list[Run], baseline: list[Run]) -> EqualTokens | None:
-    """Where one side generated many more tokens: the costlier side's last evaluations within the other's budget.
+    """Compare the arms at an equal token budget, if one generated many more tokens than the other.
 
-    It is the thriftier side that is interpolated, because its evaluations lie closer together.
+    The more expensive arm is scored at its last evaluations within the cheaper arm's budget. The cheaper arm's curve is
+    interpolated at the same token counts, because its evaluations are closer together.
     """
-    spending = [_spending(runs) for runs in (arm, baseline)]
-    if not all(spending):
+    token_curves = [_token_curves(runs) for runs in (arm, baseline)]
+    if not all(token_curves):
         return None
-    ratio = fmean(spent[-1] for _, spent in spending[0]) / fmean(spent[-1] for _, spent in spending[1])
-    if 1 / UNLIKE_TOKENS < ratio < UNLIKE_TOKENS:
+    ratio = fmean(spent[-1] for _, spent in token_curves[0]) / fmean(spent[-1] for _, spent in token_curves[1])
+    if 1 / TOKEN_RATIO_THRESHOLD < ratio < TOKEN_RATIO_THRESHOLD:
         return None
-    costly, thrifty = spending if ratio > 1 else spending[::-1]
-    budget, first = min(spent[-1] for _, spent in thrifty), (arm if ratio > 1 else baseline)[0]
-    cost = {step: fmean(np.interp(step, *each) for each in costly) for step in first.schedule[1:]}
-    steps = [step for step in cost if cost[step] <= budget][-first.criterion.score_last :]
+    expensive, cheap = token_curves if ratio > 1 else token_curves[::-1]
+    budget, expensive_run = min(spent[-1] for _, spent in cheap), (arm if ratio > 1 else baseline)[0]
+    tokens_at_step = {
+        step: fmean(np.interp(step, *token_curve) for token_curve in expensive) for step in expensive_run.schedule[1:]
+    }
+    steps = [step for step in tokens_at_step if tokens_at_step[step] <= budget][-expensive_run.criterion.score_last :]
 
     def score(run: Run) -> float | None:
         curve = run.curve(run.criterion.metric)
         if run.score is None or not steps:
             return None
-        if run.variant is first.variant:
+        if run.variant is expensive_run.variant:
             return mean_of(map(curve.get, steps))
-        if not (own := _spending([run])):
+        if not (run_curves := _token_curves([run])):
             return run.score
-        tokens = np.interp(list(curve), *own[0])
-        return float(np.interp([cost[step] for step in steps], tokens, list(curve.values())).mean())
+        tokens = np.interp(list(curve), *run_curves[0])
+        return float(np.interp([tokens_at_step[step] for step in steps], tokens, list(curve.values())).mean())
 
-    tokens = cost[steps[-1]] if steps else budget
+    tokens = tokens_at_step[steps[-1]] if steps else budget
     return EqualTokens(ratio=ratio, tokens=tokens, **difference(arm, baseline, score=score).summary())
 
 
-def _spending(runs: list[Run]) -> list[tuple[list[int], list[float]]]:
-    """For each run that finished, its steps and the tokens generated by then."""
-    found = [run.metrics.series("tokens/total") for run in runs if run.outcome.status == "finished"]
-    return [([0, *series], [0, *series.values()]) for series in found if series]
+def _token_curves(runs: list[Run]) -> list[tuple[list[int], list[float]]]:
+    """For each finished run, its steps and the cumulative number of tokens generated at each step."""
+    totals = [run.metrics.series("tokens/total") for run in runs if run.outcome.status == "finished"]
+    return [([0, *series], [0, *series.values()]) for series in totals if series]

@@ -1,1 +1,1 @@
-"""From findings to words, figures and a page."""
+"""Turns a sweep's findings into sentences, tables, figures and HTML pages."""

@@ -1,4 +1,4 @@
-"""One page for the claims of many sweeps, and a guide that is made from their verdicts."""
+"""Writes claims.html: the claims of all the sweeps in a folder, and a guide built from their verdicts."""
 
 from pathlib import Path
 from urllib.parse import quote
@@ -10,7 +10,7 @@ from ablate.errors import InputError
 from ablate.records import files
 from ablate.records.manifest import CLAIMS_HTML, REPORT_HTML, SCORES, Manifest, Trap, cell_label
 from ablate.reports import wording
-from ablate.reports.exports import Figure, ReportTable
+from ablate.reports.exports import NumberText, ReportTable
 from ablate.reports.rendering import render
 from ablate.terminal import tell
 
@@ -18,20 +18,20 @@ ADVICE = {"helps": "Use it", "hurts": "Avoid it", "equivalent": "No difference"}
 
 
 def update_claims(board: Scoreboard | None, name: str, out: Path) -> None:
-    """Keep this sweep's scores, and write the page of all the sweeps in the folder that have claims."""
-    own = out / name / SCORES
+    """Save this sweep's scores, and rewrite the claims page for all the sweeps in the folder."""
+    scores_path = out / name / SCORES
     if board:
-        files.write_atomically(own, encoded([board]))
-    elif own.exists():
-        own.unlink()
+        files.write_atomically(scores_path, encoded([board]))
+    elif scores_path.exists():
+        scores_path.unlink()
     else:
         return
     boards = []
     for path in sorted(out.glob(f"*/{SCORES}")):
         try:
             boards += read_scoreboards(path)
-        except InputError as error:  # Another's damaged file must not cost this sweep its report.
-            tell(f"The page of claims leaves a sweep out: {error}")
+        except InputError as error:  # Another sweep's damaged file must not prevent this sweep's report.
+            tell(f"A sweep is left out of the claims page: {error}")
     files.write_atomically(out / SCORES, encoded(boards))
     write_claims(boards, out)
 
@@ -55,43 +55,47 @@ def write_claims(boards: list[Scoreboard], folder: Path) -> Path:
 
 
 def overview(claims: list[CheckedClaim]) -> ReportTable:
-    has_several_profiles = len({each.profile for each in claims}) > 1
+    has_several_profiles = len({claim.profile for claim in claims}) > 1
     rows = [
         {
-            "Claim": each.title,
-            "Profile": each.profile * has_several_profiles,
-            "Verdict": wording.label(each),
-            "Traps": _kinds(each.traps),
+            "Claim": claim.title,
+            "Profile": claim.profile * has_several_profiles,
+            "Verdict": wording.label(claim),
+            "Traps": _kinds(claim.traps),
         }
-        for each in claims
+        for claim in claims
     ]
     return ReportTable.of("claims", rows)
 
 
 def details(claim: CheckedClaim) -> ReportTable:
-    """Each test, and under it the cells that it pools."""
+    """One row per test, followed by a row for each cell that the test averages over."""
     rows = []
     for check in claim.checks:
-        expected, only = check.expected, check.cells[0].cell if len(check.cells) == 1 else None
-        where = cell_label(only or expected.where) or ("all cells" if len(check.cells) > 1 else "")
+        expected, only_cell = check.expected, check.cells[0].cell if len(check.cells) == 1 else None
+        where = cell_label(only_cell or expected.where) or ("all cells" if len(check.cells) > 1 else "")
         if expected.minus:
             where = f"for {where} {'as' if expected.direction == 'same' else 'than'} for {cell_label(expected.minus)}"
         verdict = f"{wording.label(check)}. {check.reason}" if check.reason else wording.label(check)
-        outcome = {**_figures(check), "Margin": Figure(expected.margin or ""), "Verdict": verdict}
+        outcome = {**_effect_columns(check), "Margin": NumberText(expected.margin or ""), "Verdict": verdict}
         rows.append({"Expected": _expected(check), "Where": where, **outcome})
-        rows += [{"Where": cell_label(each.cell), **_figures(each)} for each in check.cells if only is None]
+        rows += [
+            {"Where": cell_label(cell_effect.cell), **_effect_columns(cell_effect)}
+            for cell_effect in check.cells
+            if only_cell is None
+        ]
     return ReportTable.of(claim.title, rows)
 
 
 def guide(boards: list[Scoreboard]) -> ReportTable:
-    """A row for each arm and verdict, by its sweep's own metric and correction. What to use comes first."""
+    """One row per arm and verdict, using each sweep's own metric and correction. Changes that help come first."""
     settings: dict[tuple[str, str, str, str], list[str]] = {}
     for board in boards:
         sweep = board.sweep
-        for each in decide(sweep, board.runs(sweep.criterion.metric)).comparisons:
-            if each.role == "arm" and each.verdict in ADVICE:
-                key = (each.verdict, f"{each.arm}, against {each.baseline}", sweep.name, sweep.profile)
-                settings.setdefault(key, []).append(_setting(each, sweep))
+        for comparison in decide(sweep, board.runs(sweep.criterion.metric)).comparisons:
+            if comparison.role == "arm" and comparison.verdict in ADVICE:
+                key = (comparison.verdict, f"{comparison.arm} vs {comparison.baseline}", sweep.name, sweep.profile)
+                settings.setdefault(key, []).append(_setting(comparison, sweep))
     has_several_profiles = len({board.sweep.profile for board in boards}) > 1
     rows = [
         {
@@ -100,18 +104,18 @@ def guide(boards: list[Scoreboard]) -> ReportTable:
             "Where": "\n".join(lines),
             "Sweep": f"{name} ({profile})" if has_several_profiles else name,
         }
-        for wanted, advice in ADVICE.items()
+        for advised_verdict, advice in ADVICE.items()
         for (verdict, change, name, profile), lines in settings.items()
-        if verdict == wanted
+        if verdict == advised_verdict
     ]
     return ReportTable.of("guide", rows)
 
 
-def _setting(found: Comparison, sweep: Manifest) -> str:
-    arms = (found.arm, found.baseline, sweep.baseline)
-    traps = _kinds([trap for trap in sweep.traps if trap.arm in arms and trap.cell == found.cell])
-    doubts = ", ".join(filter(None, ["provisional" * found.provisional, traps]))
-    return (cell_label(found.cell) or "as run") + f" ({doubts})" * bool(doubts)
+def _setting(comparison: Comparison, sweep: Manifest) -> str:
+    arms = (comparison.arm, comparison.baseline, sweep.baseline)
+    traps = _kinds([trap for trap in sweep.traps if trap.arm in arms and trap.cell == comparison.cell])
+    warnings = ", ".join(filter(None, ["provisional" * comparison.provisional, traps]))
+    return (cell_label(comparison.cell) or "the sweep's only setting") + f" ({warnings})" * bool(warnings)
 
 
 def _kinds(traps: list[Trap]) -> str:
@@ -122,13 +126,13 @@ def _expected(check: Check) -> str:
     expected = check.expected
     if expected.minus:
         change = "the same" if expected.direction == "same" else expected.direction
-        return f"The effect of {expected.arm} against {expected.against} on {check.quantity} is {change}"
-    relation = {"higher": "above", "lower": "below", "same": "the same as"}[expected.direction]
+        return f"The effect of {expected.arm} vs {expected.against} on {check.quantity} is {change}"
+    relation = {"higher": "is higher than", "lower": "is lower than", "same": "is the same as"}[expected.direction]
     return f"{expected.arm} {relation} {expected.against} in {check.quantity}"
 
 
-def _figures(found: Effect) -> dict[str, str]:
+def _effect_columns(effect: Effect) -> dict[str, str]:
     return {
-        "Effect": Figure(wording.number(found.effect, signed=True)),
-        "95% interval": Figure(wording.interval(found)),
+        "Effect": NumberText(wording.number(effect.effect, signed=True)),
+        "95% interval": NumberText(wording.interval(effect)),
     }

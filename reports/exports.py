@@ -1,4 +1,4 @@
-"""A table, and its text as CSV, Markdown and LaTeX. Users' and models' text stays text in each."""
+"""A report table, and its export as CSV, Markdown and LaTeX. Text from users and models is escaped in each."""
 
 import csv
 import io
@@ -13,8 +13,8 @@ LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "
 LATEX |= {char: "\\" + char for char in "&%$#_{}"}
 
 
-class Figure(str):
-    """A number that the report has formatted. It is aligned right, and a spreadsheet may read it as one."""
+class NumberText(str):
+    """A formatted number. It is right-aligned, and left unescaped in CSV so that spreadsheets read it as a number."""
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,18 @@ class ReportTable:
 
     @classmethod
     def of(cls, name: str, rows: Sequence[dict[str, str]]) -> "ReportTable":
-        """A column that is empty in every row is left out."""
+        """Build a table from rows keyed by heading. A column that is empty in every row is left out."""
         headings = [key for key in dict.fromkeys(key for row in rows for key in row) if any(r.get(key) for r in rows)]
         return cls(name, headings, [[row.get(key, "") for key in headings] for row in rows])
 
     @property
     def numeric(self) -> list[bool]:
-        return [any(isinstance(row[index], Figure) for row in self.rows) for index in range(len(self.headings))]
+        return [any(isinstance(row[index], NumberText) for row in self.rows) for index in range(len(self.headings))]
 
     def csv(self) -> str:
         text = io.StringIO()
-        csv.writer(text).writerows([list(map(_inert, row)) for row in (self.headings, *self.rows)])
-        return "\ufeff" + text.getvalue()  # Without the mark, Excel does not take it for UTF-8.
+        csv.writer(text).writerows([list(map(_escape_formulas, row)) for row in (self.headings, *self.rows)])
+        return "\ufeff" + text.getvalue()  # Excel needs the byte-order mark to recognise UTF-8.
 
     def markdown(self) -> str:
         rule = ["---:" if numeric else "---" for numeric in self.numeric]
@@ -51,9 +51,9 @@ class ReportTable:
         )
 
 
-def _inert(cell: str) -> str:
-    """No formula starts the cell, nor any part of it for a spreadsheet that splits at semicolons or line ends."""
-    return cell if isinstance(cell, Figure) else re.sub(r"(^|[;\n])(?=[\s\"]*[-=+@])", r"\1'", printable(cell))
+def _escape_formulas(cell: str) -> str:
+    """Escape a formula at the start of the cell, or after a semicolon or newline, where some spreadsheets split it."""
+    return cell if isinstance(cell, NumberText) else re.sub(r"(^|[;\n])(?=[\s\"]*[-=+@])", r"\1'", printable(cell))
 
 
 def _one_line(cell: str) -> str:
@@ -66,4 +66,4 @@ def _markdown(cell: str) -> str:
 
 def _latex(cell: str) -> str:
     text = "".join(LATEX.get(char, char) for char in _one_line(cell))
-    return text.replace("-", "$-$", 1) if isinstance(cell, Figure) and text.startswith("-") else text
+    return text.replace("-", "$-$", 1) if isinstance(cell, NumberText) and text.startswith("-") else text

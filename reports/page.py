@@ -21,18 +21,18 @@ from ablate.reports.style import Pen, Picture
 TITLES = {"eval/accuracy": "Held-out accuracy"}
 DIAGNOSTICS = {
     "reward/raw": "Training reward",
-    "policy/entropy": "Entropy (nats a token)",
-    "clip/upper": "Share clipped at the upper bound",
+    "policy/entropy": "Entropy (nats per token)",
+    "clip/upper": "Fraction clipped at the upper bound",
     "response/length": "Response length (tokens)",
-    "reward/raw_std": "Std of the reward",
+    "reward/raw_std": "Standard deviation of the reward",
     "update/grad_norm": "Gradient norm",
-    "critic/explained_variance": "The critic's explained variance",
+    "critic/explained_variance": "Critic's explained variance",
 }
-MOST_ANSWERS = 4
+MAX_ANSWERS = 4
 
 
 def write_report(findings: Findings, out: Path) -> Path:
-    """The page is one file that loads nothing, and the same records always give the same bytes."""
+    """The page is a single self-contained file, and the same records always produce the same bytes."""
     manifest, pens = findings.manifest, style.pens(findings.manifest)
     metric, goal = manifest.criterion.metric, manifest.criterion.goal
     curves = {axis: _curves(findings, metric, TITLES.get(metric, metric), axis, pens) for axis in get_args(Axis)}
@@ -41,15 +41,15 @@ def write_report(findings: Findings, out: Path) -> Path:
         sweep=manifest,
         criterion=manifest.criterion,
         findings=findings,
-        answers=_leading(findings.comparisons),
+        answers=_headline_comparisons(findings.comparisons),
         pens=pens,
         forest=forest(findings, pens),
         grid=_grid(findings.comparisons),
-        curves={axis: drawn for axis, drawn in curves.items() if drawn},
+        curves={axis: pictures for axis, pictures in curves.items() if pictures},
         diagnostics=_diagnostics(findings, pens),
         searches=[
-            (each, figures.search(each, label_in(each.arm, each.cell), goal), tables.trials(each))
-            for each in manifest.searches
+            (search, figures.search_history(search, label_in(search.arm, search.cell), goal), tables.trials(search))
+            for search in manifest.searches
         ],
         tables=tables.tables(findings),
         statuses=Counter(run.outcome.status for run in findings.runs),
@@ -67,50 +67,55 @@ def write_report(findings: Findings, out: Path) -> Path:
 def _write_index(out: Path) -> None:
     sweeps = []
     for path in sorted(out.glob(f"*/{REPORT_JSON}")):
-        with suppress(ValueError, KeyError):  # Another's damaged report must not cost this sweep its own.
-            found = files.read_json(path) or {}
-            comparisons = [Comparison.model_validate(each) for each in found["comparisons"]]
-            criterion = Criterion(**{key: found[key] for key in Criterion.model_fields})
-            about = {"criterion": criterion, "comparisons": comparisons, "answers": _leading(comparisons)}
-            sweeps.append(found | about | {"link": f"{quote(path.parent.name)}/{REPORT_HTML}"})
+        with suppress(ValueError, KeyError):  # Another sweep's damaged report must not prevent this one.
+            report = files.read_json(path) or {}
+            comparisons = [Comparison.model_validate(entry) for entry in report["comparisons"]]
+            criterion = Criterion(**{key: report[key] for key in Criterion.model_fields})
+            parsed = {"criterion": criterion, "comparisons": comparisons, "answers": _headline_comparisons(comparisons)}
+            sweeps.append(report | parsed | {"link": f"{quote(path.parent.name)}/{REPORT_HTML}"})
     if len(sweeps) > 1:
         files.write_atomically(out / INDEX_HTML, render("index.html.j2", sweeps=sweeps).encode(errors="replace"))
 
 
-def _leading(comparisons: list[Comparison]) -> list[Comparison]:
-    """All of a few. Of many, the largest of those that differ, or else the largest."""
-    if len(comparisons) <= MOST_ANSWERS:
+def _headline_comparisons(comparisons: list[Comparison]) -> list[Comparison]:
+    """The comparisons to show first: all if there are few, or else the largest effects, `helps` and `hurts` first."""
+    if len(comparisons) <= MAX_ANSWERS:
         return comparisons
-    ranked = sorted(comparisons, key=lambda each: (each.verdict not in ("helps", "hurts"), -abs(each.effect or 0)))
-    return ranked[: MOST_ANSWERS - 1]
+    ranked = sorted(
+        comparisons, key=lambda comparison: (comparison.verdict not in ("helps", "hurts"), -abs(comparison.effect or 0))
+    )
+    return ranked[: MAX_ANSWERS - 1]
 
 
 def _grid(comparisons: list[Comparison]) -> dict[str, Any] | None:
-    found = {(each.arm, cell_label(each.cell)): each for each in comparisons}
-    arms, cells = dict.fromkeys(arm for arm, _ in found), {cell: each.cell for (_, cell), each in found.items()}
-    return {"arms": arms, "cells": cells, "found": found} if len(cells) > 1 else None
+    by_arm_and_cell = {(comparison.arm, cell_label(comparison.cell)): comparison for comparison in comparisons}
+    arms, cells = (
+        dict.fromkeys(arm for arm, _ in by_arm_and_cell),
+        {cell: comparison.cell for (_, cell), comparison in by_arm_and_cell.items()},
+    )
+    return {"arms": arms, "cells": cells, "comparisons": by_arm_and_cell} if len(cells) > 1 else None
 
 
 def _curves(findings: Findings, metric: str, title: str, axis: Axis, pens: dict[str, Pen]) -> dict[str, Picture]:
     cells = {}
     for arms in by_arm(findings.runs):
-        if bands := {arm: found for arm, own in arms.items() if (found := band(own, metric, axis))}:
+        if bands := {arm: arm_band for arm, runs in arms.items() if (arm_band := band(runs, metric, axis))}:
             cells[cell_label(next(iter(arms.values()))[0].variant.cell)] = bands
     return figures.curves(cells, title, axis, pens)
 
 
 def _diagnostics(findings: Findings, pens: dict[str, Pen]) -> dict[str, list[Picture]]:
-    """By cell."""
+    """Draw the diagnostic figures, grouped by cell."""
     shares: dict[str, dict[str, list[float]]] = {}
-    for each in findings.diagnostics:
-        shares.setdefault(cell_label(each["cell"]), {})[each["arm"]] = each["probabilities"]
-    others = {
+    for entry in findings.diagnostics:
+        shares.setdefault(cell_label(entry["cell"]), {})[entry["arm"]] = entry["probabilities"]
+    titles = {
         name: title for name, title in (TITLES | DIAGNOSTICS).items() if name != findings.manifest.criterion.metric
     }
-    kinds = [_curves(findings, name, title, "steps", pens) for name, title in others.items()]
-    kinds.append(figures.probabilities(shares, pens))
-    cells = dict.fromkeys(cell for kind in kinds for cell in kind)
-    return {cell: [kind[cell] for kind in kinds if cell in kind] for cell in cells}
+    pictures_by_metric = [_curves(findings, name, title, "steps", pens) for name, title in titles.items()]
+    pictures_by_metric.append(figures.probabilities(shares, pens))
+    cells = dict.fromkeys(cell for pictures in pictures_by_metric for cell in pictures)
+    return {cell: [pictures[cell] for pictures in pictures_by_metric if cell in pictures] for cell in cells}
 
 
 def _environment(runs: list[Run]) -> dict[str, list[str]]:

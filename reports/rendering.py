@@ -1,4 +1,4 @@
-"""Fills a template, with all text escaped."""
+"""Renders a template, with all text escaped."""
 
 import base64
 import hashlib
@@ -13,12 +13,12 @@ from ablate.reports import wording
 def render(template: str, **content: Any) -> str:
     loader = PackageLoader("ablate.reports")
     jinja = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    jinja.filters |= {"cell": cell_label, "show": show, "data": _data}
+    jinja.filters |= {"cell": cell_label, "show": show, "data": _data_url}
     script = loader.get_source(jinja, "download.js")[0]
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return jinja.get_template(template).render(wording=wording, script=script, script_hash=script_hash, **content)
 
 
-def _data(text: str, kind: str) -> str:
-    """In an <img>, an SVG runs no script and its ids clash with no other's."""
-    return f"data:{kind};base64," + base64.b64encode(text.encode(errors="replace")).decode()
+def _data_url(text: str, media_type: str) -> str:
+    """An SVG that is embedded in an <img> cannot run scripts, and its ids cannot clash with another figure's."""
+    return f"data:{media_type};base64," + base64.b64encode(text.encode(errors="replace")).decode()

@@ -1,4 +1,4 @@
-"""How figures look, and how they become SVG."""
+"""The style of the figures, and their conversion to SVG."""
 
 import io
 import textwrap
@@ -17,11 +17,11 @@ from ablate.terminal import printable
 
 BASELINE_COLOUR = "#333333"
 MARGIN_COLOUR = "#e3e9f0"
-# Okabe and Ito's colours for colour-blind readers, less the yellow. Further arms repeat them with other lines.
+# The Okabe-Ito palette for colour-blind readers, without yellow. Further arms reuse the colours with other line styles.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 LINES = ("solid", "dashed", "dotted")
 STYLE = {
-    "text.parse_math": False,  # A $ in an arm's name is text.
+    "text.parse_math": False,  # A $ in an arm's name must not start a formula.
     "svg.fonttype": "none",
     "svg.hashsalt": "ablate",
     "font.size": 9,
@@ -44,13 +44,13 @@ class Picture:
     title: str
     svg: str
     shape: tuple[float, float] | None = None
-    """The width and height that the page shows. A legend below that is only in the download."""
+    """The width and height that the page shows. The legend below that area appears only in the download."""
     narrow: str | None = None
-    """Another drawing, for a narrow window."""
+    """An alternative SVG for narrow windows."""
 
 
 def pens(manifest: Manifest) -> dict[str, Pen]:
-    """Each arm's look in every figure."""
+    """Assign each arm the colour and line style that it has in every figure."""
     arms = dict.fromkeys(variant.arm for variant in manifest.variants if variant.arm != manifest.baseline)
     others = {arm: Pen(COLOURS[n % len(COLOURS)], LINES[n // len(COLOURS) % len(LINES)]) for n, arm in enumerate(arms)}
     return {manifest.baseline: Pen(BASELINE_COLOUR, "solid"), **others}

@@ -7,60 +7,66 @@ from ablate.analysis.runs import Run, by_arm, mean_of, over_steps
 from ablate.analysis.verdicts import Tested
 from ablate.records.manifest import Cell, Search, cell_label, show
 from ablate.reports import wording
-from ablate.reports.exports import Figure, ReportTable
+from ablate.reports.exports import NumberText, ReportTable
 
 
 def tables(findings: Findings) -> dict[str, ReportTable]:
-    arms = [own for cell in by_arm(findings.runs) for own in cell.values()]
+    arms = [runs for cell in by_arm(findings.runs) for runs in cell.values()]
+    has_named_sets = any(entry["set"] for entry in findings.benchmarks)
     rows = {
         "effects": [
-            _subject(each.cell, each.arm)
-            | {"Against": each.baseline if any(own[0].variant.against for own in arms) else ""}
-            | _test(each)
-            | {"Seeds": Figure(f"{each.n} v {each.n_baseline}")}
-            | {"Baseline": _number(each.mean_baseline), "Score": _number(each.mean)}
-            for each in findings.comparisons
+            _subject(comparison.cell, comparison.arm)
+            | {"Compared with": comparison.baseline if any(runs[0].variant.against for runs in arms) else ""}
+            | _test(comparison)
+            | {"Seeds": NumberText(f"{comparison.n} vs {comparison.n_baseline}")}
+            | {"Baseline score": _number(comparison.mean_baseline), "Arm score": _number(comparison.mean)}
+            for comparison in findings.comparisons
         ],
         "equal_tokens": [
-            _subject(each.cell, each.arm)
-            | {"Tokens, to the baseline's": Figure(f"{equal.ratio:.2f}"), "Compared at": Figure(f"{equal.tokens:.0f}")}
-            | _interval(equal.model_dump())
-            for each in findings.comparisons
-            if (equal := each.equal_tokens)
+            _subject(comparison.cell, comparison.arm)
+            | {
+                "Tokens, arm / baseline": NumberText(f"{equal_tokens.ratio:.2f}"),
+                "Token budget": NumberText(f"{equal_tokens.tokens:.0f}"),
+            }
+            | _interval(equal_tokens.model_dump())
+            for comparison in findings.comparisons
+            if (equal_tokens := comparison.equal_tokens)
         ],
         "main_effects": [
-            {"Cell": cell_label(each.cell), "Factor": each.factor} | _test(each) for each in findings.main_effects
+            {"Cell": cell_label(effect.cell), "Factor": effect.factor} | _test(effect)
+            for effect in findings.main_effects
         ],
         "interactions": [
-            {"Cell": cell_label(each.cell), "Effect of": each.arm, "By": f"{each.by}: {' minus '.join(each.levels)}"}
-            | _test(each, "Difference")
-            for each in findings.interactions
+            {"Cell": cell_label(interaction.cell), "Effect of": interaction.arm}
+            | {"Contrast": f"{interaction.by}: {' minus '.join(interaction.levels)}"}
+            | _test(interaction, "Difference")
+            for interaction in findings.interactions
         ],
-        "acted": [row for own in arms if (row := _acted(own))],
-        "clipped": [_clipped(each) for each in findings.diagnostics],
+        "acted": [row for runs in arms if (row := _trick_activity(runs))],
+        "clipped": [_clipped(entry) for entry in findings.diagnostics],
         "benchmarks": [
-            _subject(each["cell"], each["arm"])
-            | {"Set": each["set"] or ("the mean" if any(other["set"] for other in findings.benchmarks) else "")}
-            | {"Accuracy": _number(each["accuracy"]), f"pass@{each['k']}": _number(each["pass_at_k"])}
-            | {"Length": Figure("" if each["length"] is None else f"{each['length']:.1f}")}
-            | _interval(each)
-            for each in findings.benchmarks
+            _subject(entry["cell"], entry["arm"])
+            | {"Evaluation set": entry["set"] or ("mean of all sets" if has_named_sets else "")}
+            | {"Accuracy": _number(entry["accuracy"]), f"pass@{entry['k']}": _number(entry["pass_at_k"])}
+            | {"Response length": NumberText("" if entry["length"] is None else f"{entry['length']:.1f}")}
+            | _interval(entry)
+            for entry in findings.benchmarks
         ],
-        "differences": [_difference(own, findings.manifest.baseline) for own in arms if own[0].variant.config],
+        "differences": [_difference(runs, findings.manifest.baseline) for runs in arms if runs[0].variant.config],
         "unfinished": [_run(run) for run in findings.runs if run.outcome.status != "finished"],
         "runs": [_run(run) for run in findings.runs],
     }
-    return {name: ReportTable.of(name, own) for name, own in rows.items()}
+    return {name: ReportTable.of(name, table_rows) for name, table_rows in rows.items()}
 
 
 def trials(search: Search) -> ReportTable:
-    def shown(value: Any) -> str:
-        return Figure(f"{value:.3g}") if isinstance(value, float) else show(value)
+    def formatted(value: Any) -> str:
+        return NumberText(f"{value:.3g}") if isinstance(value, float) else show(value)
 
     rows = [
-        {"Trial": Figure(trial.number), "Score": _number(trial.score)}
-        | {"Outcome": "the best" if trial.number == search.best else f"{trial.state}. {trial.reason}".rstrip(". ")}
-        | {key.removeprefix("tricks."): shown(value) for key, value in trial.settings.items()}
+        {"Trial": NumberText(trial.number), "Score": _number(trial.score)}
+        | {"Outcome": "best" if trial.number == search.best else f"{trial.state}. {trial.reason}".rstrip(". ")}
+        | {key.removeprefix("tricks."): formatted(value) for key, value in trial.settings.items()}
         for trial in search.trials
     ]
     return ReportTable.of("trials", rows)
@@ -70,66 +76,68 @@ def _subject(cell: Cell, arm: str) -> dict[str, str]:
     return {"Cell": cell_label(cell), "Arm": arm}
 
 
-def _number(value: float | None, *, signed: bool = False) -> Figure:
-    return Figure("" if value is None else wording.number(value, signed=signed))
+def _number(value: float | None, *, signed: bool = False) -> NumberText:
+    return NumberText("" if value is None else wording.number(value, signed=signed))
 
 
-def _share(value: float | None) -> Figure:
-    return Figure("" if value is None else f"{100 * value:.3g}%")
+def _percent(value: float | None) -> NumberText:
+    return NumberText("" if value is None else f"{100 * value:.3g}%")
 
 
-def _interval(found: dict[str, Any], title: str = "Effect") -> dict[str, str]:
-    parts = {title: "effect", "95% from": "low", "to": "high"}
-    return {heading: _number(found[key], signed=True) for heading, key in parts.items()}
+def _interval(estimate: dict[str, Any], title: str = "Effect") -> dict[str, str]:
+    keys = {title: "effect", "95% low": "low", "95% high": "high"}
+    return {heading: _number(estimate[key], signed=True) for heading, key in keys.items()}
 
 
-def _test(each: Tested, title: str = "Effect") -> dict[str, str]:
-    p_values = {"p, differs": each.p_adjusted, "p, equivalent": each.p_equivalent_adjusted}
-    shown = {heading: Figure("" if p is None else wording.p_value(p)) for heading, p in p_values.items()}
-    return {"Verdict": wording.label(each)} | _interval(each.model_dump(), title) | shown
+def _test(result: Tested, title: str = "Effect") -> dict[str, str]:
+    p_values = {"p-value (difference)": result.p_adjusted, "p-value (equivalence)": result.p_equivalent_adjusted}
+    p_columns = {heading: NumberText("" if p is None else wording.p_value(p)) for heading, p in p_values.items()}
+    return {"Verdict": wording.label(result)} | _interval(result.model_dump(), title) | p_columns
 
 
-def _acted(runs: list[Run]) -> dict[str, str]:
+def _trick_activity(runs: list[Run]) -> dict[str, str]:
     variant = runs[0].variant
     tricks = [key.removeprefix("tricks.") for key in variant.config if key.startswith("tricks.")]
-    shares = {trick: _share(over_steps(runs, f"trick/{trick}")) for trick in tricks}
-    sizes = {name: over_steps(runs, f"update/{key}") for name, key in (("Gradient", "grad_norm"), ("Update", "norm"))}
+    shares = {trick: _percent(over_steps(runs, f"trick/{trick}")) for trick in tricks}
+    norms = {name: over_steps(runs, f"update/{key}") for name, key in (("Gradient", "grad_norm"), ("Update", "norm"))}
     row = {
-        "Each trick acted on": "\n".join(f"{trick} {share}" for trick, share in shares.items() if share),
-        "Upper clip": _share(over_steps(runs, "clip/upper")),
-        "Lower clip": _share(over_steps(runs, "clip/lower")),
-        "Truncated": _share(over_steps(runs, "response/truncated")),
-        **{f"{name} norm": Figure("" if size is None else f"{size:.3g}") for name, size in sizes.items()},
+        "How often each trick took effect": "\n".join(f"{trick} {share}" for trick, share in shares.items() if share),
+        "Tokens clipped (upper)": _percent(over_steps(runs, "clip/upper")),
+        "Tokens clipped (lower)": _percent(over_steps(runs, "clip/lower")),
+        "Responses truncated": _percent(over_steps(runs, "response/truncated")),
+        **{f"{name} norm": NumberText("" if norm is None else f"{norm:.3g}") for name, norm in norms.items()},
     }
     return _subject(variant.cell, variant.arm) | row if any(row.values()) else {}
 
 
-def _clipped(found: dict[str, Any]) -> dict[str, str]:
+def _clipped(diagnostics: dict[str, Any]) -> dict[str, str]:
     def quoted(token: dict[str, Any]) -> str:
-        """So that spaces and line ends show. A token with no whole character has only its id."""
+        """Quote the token so that whitespace is visible. A token that is only part of a character shows its id."""
         return repr(token["token"]) if token["token"].strip("\ufffd") else f"id {token['id']}"
 
-    row = _subject(found["cell"], found["arm"])
-    for bound, tokens in found["clipped"].items():
-        row[f"Most clipped, {bound} bound"] = ", ".join(f"{quoted(each)} x{each['count']}" for each in tokens) or "none"
-    for name, own in found["truncated"].items():
-        row[f"Repeating, {name}"] = Figure(f"{own['repeating']} of {own['count']}")
+    row = _subject(diagnostics["cell"], diagnostics["arm"])
+    for bound, tokens in diagnostics["clipped"].items():
+        row[f"Most clipped tokens ({bound} bound)"] = (
+            ", ".join(f"{quoted(token)} x{token['count']}" for token in tokens) or "none"
+        )
+    for name, counts in diagnostics["truncated"].items():
+        row[f"Truncated responses that repeat ({name})"] = NumberText(f"{counts['repeating']} of {counts['count']}")
     return row
 
 
 def _difference(runs: list[Run], baseline: str) -> dict[str, str]:
     variant, ended = runs[0].variant, [run for run in runs if run.ended]
-    fallback = "the baseline" if variant.arm == baseline else "other seeds" if variant.seeds else "none"
+    fallback = "(this is the baseline)" if variant.arm == baseline else "different seeds" if variant.seeds else "none"
     return _subject(variant.cell, variant.arm) | {
-        "Difference from the arm that it is compared with": "\n".join(map(str, variant.differences)) or fallback,
-        "Start": _number(mean_of(run.initial for run in ended)),
+        "Differences from the arm it is compared with": "\n".join(map(str, variant.differences)) or fallback,
+        "Before training": _number(mean_of(run.initial for run in ended)),
         "Score": _number(mean_of(run.score for run in ended)),
-        "Diverged": Figure(f"{sum(run.collapsed for run in ended)} of {len(ended)}"),
+        "Diverged": NumberText(f"{sum(run.collapsed for run in ended)} of {len(ended)}"),
     }
 
 
 def _run(run: Run) -> dict[str, str]:
-    scores = {"Start": _number(run.initial), "Score": _number(run.score)}
-    seed = Figure(run.seed) if isinstance(run.seed, int) else run.seed
-    ending = {"Status": run.outcome.status, "Reason": run.outcome.reason, "Id": run.id}
-    return _subject(run.variant.cell, run.variant.arm) | {"Seed": seed} | scores | ending
+    scores = {"Before training": _number(run.initial), "Score": _number(run.score)}
+    seed = NumberText(run.seed) if isinstance(run.seed, int) else run.seed
+    outcome = {"Status": run.outcome.status, "Reason": run.outcome.reason, "Run id": run.id}
+    return _subject(run.variant.cell, run.variant.arm) | {"Seed": seed} | scores | outcome

@@ -1,4 +1,4 @@
-"""Verdicts in words, for the page and the terminal alike."""
+"""Puts verdicts into words, for both the HTML report and the terminal."""
 
 import math
 import re
@@ -6,13 +6,13 @@ from collections import Counter
 
 from ablate.analysis.claims import Check, CheckedClaim, Effect
 from ablate.analysis.findings import Findings
-from ablate.analysis.power import MOST_SEEDS
+from ablate.analysis.power import MAX_SEEDS
 from ablate.analysis.verdicts import Comparison, Tested
 from ablate.records.manifest import Criterion, label_in
 
 ABSENT = "n/a"
-LONGEST_EXCERPT = 4000
-MOST_SENTENCES = 4
+MAX_EXCERPT_LENGTH = 4000
+MAX_SENTENCES = 4
 CLAUSES = {
     "helps": "{arm} does better than {baseline}",
     "hurts": "{arm} does worse than {baseline}",
@@ -59,34 +59,37 @@ def file_name(*parts: str) -> str:
 
 
 def excerpt(text: str) -> str:
-    """A long response's start and its end, where the answer is."""
-    half, cut = LONGEST_EXCERPT // 2, len(text) - LONGEST_EXCERPT
-    return text if cut <= 0 else f"{text[:half]}\n[{cut:,} characters are left out]\n{text[-half:]}"
+    """Shorten a long response to its start and its end, which usually contains the answer."""
+    half, omitted = MAX_EXCERPT_LENGTH // 2, len(text) - MAX_EXCERPT_LENGTH
+    return text if omitted <= 0 else f"{text[:half]}\n[{omitted:,} characters omitted]\n{text[-half:]}"
 
 
-def further(findings: Findings) -> list[str]:
-    """The main effects that were found, and whether any effect depends on something else."""
+def main_effects_and_interactions(findings: Findings) -> list[str]:
+    """Sentences that state the significant main effects, and what the interaction tests found."""
     sentences = [
-        f"Over the other factors, {label_in(each.factor, each.cell)} {each.verdict}: "
-        f"{number(each.effect, signed=True)} (95% interval {interval(each)})."
-        for each in findings.main_effects
-        if each.verdict in ("helps", "hurts")
-    ][:MOST_SENTENCES]
-    differing = [each for each in findings.interactions if each.verdict == "differs"]
+        f"Averaged over the other factors, {label_in(main_effect.factor, main_effect.cell)} {main_effect.verdict}: "
+        f"the effect is {number(main_effect.effect, signed=True)} (95% interval {interval(main_effect)})."
+        for main_effect in findings.main_effects
+        if main_effect.verdict in ("helps", "hurts")
+    ][:MAX_SENTENCES]
+    differing = [interaction for interaction in findings.interactions if interaction.verdict == "differs"]
     sentences += [
-        f"The effect of {label_in(each.arm, each.cell)} depends on {each.by}: {' minus '.join(each.levels)} is "
-        f"{number(each.effect, signed=True)} (95% interval {interval(each)})."
-        for each in differing[:MOST_SENTENCES]
+        f"The effect of {label_in(interaction.arm, interaction.cell)} depends on {interaction.by}: the difference "
+        f"({' minus '.join(interaction.levels)}) is {number(interaction.effect, signed=True)} "
+        f"(95% interval {interval(interaction)})."
+        for interaction in differing[:MAX_SENTENCES]
     ]
-    if len(differing) > MOST_SENTENCES:
-        sentences.append(f"{len(differing) - MOST_SENTENCES} more effects depend on something, as the tables show.")
-    if findings.interactions and not differing:
-        keys = " or ".join(dict.fromkeys(each.by for each in findings.interactions))
-        same = all(each.verdict == "same" for each in findings.interactions)
+    if len(differing) > MAX_SENTENCES:
         sentences.append(
-            f"No effect depends on {keys} by as much as the margin."
-            if same
-            else f"These runs do not show that any effect depends on {keys}, and do not rule it out."
+            f"{len(differing) - MAX_SENTENCES} more interactions are significant. The report's tables list them."
+        )
+    if findings.interactions and not differing:
+        keys = " or ".join(dict.fromkeys(interaction.by for interaction in findings.interactions))
+        all_same = all(interaction.verdict == "same" for interaction in findings.interactions)
+        sentences.append(
+            f"Each effect stays the same, to within the margin, when {keys} changes."
+            if all_same
+            else f"These runs neither show nor rule out that an effect depends on the value of {keys}."
         )
     return sentences
 
@@ -97,38 +100,42 @@ def answer(comparison: Comparison, criterion: Criterion) -> str:
     )
     if comparison.effect is None:
         return f"{clause}."
-    within = "" if comparison.low is None else f" (95% interval {interval(comparison)})"
-    return f"{clause}: the effect on {criterion.metric} is {number(comparison.effect, signed=True)}{within}."
+    interval_text = "" if comparison.low is None else f" (95% interval {interval(comparison)})"
+    return f"{clause}. The effect on {criterion.metric} is {number(comparison.effect, signed=True)}{interval_text}."
 
 
 def caveats(comparison: Comparison, criterion: Criterion) -> list[str]:
     notes = []
     if comparison.low is None or comparison.high is None:
-        few = min(comparison.n, comparison.n_baseline) < 2
-        notes.append(f"There is no test: {'an arm has fewer than two seeds' if few else 'the scores do not vary'}.")
+        too_few_seeds = min(comparison.n, comparison.n_baseline) < 2
+        reason = "an arm has fewer than two seeds" if too_few_seeds else "the scores do not vary"
+        notes.append(f"No test is possible, because {reason}.")
     elif comparison.verdict == "equivalent" and max(-comparison.low, comparison.high) >= (criterion.margin or 0):
         notes.append(
-            "The interval reaches past the margin, but equivalence rests on two one-sided tests, which passed."
+            "The 95% interval extends past the margin, but equivalence is decided by two one-sided tests, and both "
+            "passed."
         )
     elif comparison.verdict == "inconclusive":
         if comparison.low > 0 or comparison.high < 0:
             notes.append(
-                "The plain interval leaves out 0, but the verdict is corrected for the sweep's other comparisons, "
-                f"and the corrected p is {p_value(comparison.p_adjusted)}."
+                "The unadjusted interval excludes 0, but the verdict is corrected for multiple comparisons, and the "
+                f"corrected p-value is {p_value(comparison.p_adjusted)}."
             )
         notes.append(
-            f"About {comparison.seeds_needed} seeds an arm would probably decide it."
+            f"About {comparison.seeds_needed} seeds per arm would give an 80% chance of a conclusive verdict."
             if comparison.seeds_needed
-            else f"Even {MOST_SEEDS} seeds an arm would probably not decide it. Declare a margin, or a wider one."
+            else f"Even {MAX_SEEDS} seeds per arm would not give an 80% chance of a conclusive verdict. "
+            "Set a margin, or widen it."
         )
     if comparison.collapse_rate or comparison.collapse_rate_baseline:
         notes.append(
-            f"Runs diverged: {comparison.collapse_rate or 0:.0%} of {comparison.arm} and "
-            f"{comparison.collapse_rate_baseline or 0:.0%} of {comparison.baseline}. Without those runs the effect is "
-            f"{number(comparison.effect_without_collapsed, signed=True)}."
+            f"{comparison.collapse_rate or 0:.0%} of the {comparison.arm} runs and "
+            f"{comparison.collapse_rate_baseline or 0:.0%} of the {comparison.baseline} runs diverged. "
+            f"Without those runs the effect is {number(comparison.effect_without_collapsed, signed=True)}."
         )
     if comparison.provisional:
         notes.append(
-            "This is provisional. Some runs have no score: they failed, are pending or never recorded the metric."
+            "This verdict is provisional, because some runs have no score: they failed, are still pending, or never "
+            "recorded the metric."
         )
     return notes

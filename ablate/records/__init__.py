@@ -1,1 +1,1 @@
-"""What is stored on disk. docs/records.md describes the formats."""
+"""Reads and writes the files that ablate stores. docs/records.md describes the formats."""

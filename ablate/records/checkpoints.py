@@ -12,15 +12,15 @@ class Checkpoints:
     def __init__(self, root: Path) -> None:
         self._root = root
         self.partial = root / ".partial-step"
-        """Where the next one is written."""
+        """The folder in which the next checkpoint is written before it is renamed."""
 
     def complete(self) -> list[Path]:
-        """The oldest first."""
+        """The complete checkpoints, oldest first."""
         return sorted(self._root.glob("step-*"), key=step_of)
 
     @contextmanager
     def adding(self, step: int, keep: int) -> Iterator[None]:
-        """The block fills `partial`. Older checkpoints go only once the new one is safe."""
+        """The caller fills `partial` inside the block. Older checkpoints are deleted only once the new one is saved."""
         shutil.rmtree(self.partial, ignore_errors=True)
         self.partial.mkdir(parents=True)
         try:

@@ -1,4 +1,4 @@
-"""What a sweep expects to find. It is declared before the runs, and docs/claims.md describes the fields."""
+"""The results that a sweep expects, declared before it runs. docs/claims.md describes the fields."""
 
 from typing import Annotated, Literal
 
@@ -7,7 +7,7 @@ from pydantic import Field
 from ablate.values import Value
 
 Place = dict[str, str | bool | int | float]
-"""Values of some keys under `across`."""
+"""Selects cells by the values of some of the keys under `across`."""
 
 
 class Expectation(Value):
@@ -22,11 +22,11 @@ class Expectation(Value):
     margin: Annotated[float, Field(gt=0)] | None = None
     untestable: dict[str, str] = Field(default_factory=dict)
 
-    def quantity(self, usual_metric: str) -> str:
-        """What is measured of each run, in words."""
+    def quantity(self, default_metric: str) -> str:
+        """The name of the quantity that is measured in each run. It is also a key in scores.jsonl."""
         if self.clipped_words:
             return f"share of clipped tokens that are {', '.join(self.clipped_words)}"
-        metric = self.metric or usual_metric
+        metric = self.metric or default_metric
         return metric if self.measure == "score" else f"{self.measure} of {metric}"
 
 

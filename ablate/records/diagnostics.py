@@ -1,4 +1,4 @@
-"""Adds up diagnostics: a run's steps into its diagnostics.json, and an arm's runs for the report."""
+"""Sums diagnostics: over a run's steps for its diagnostics.json, and over an arm's runs for the report."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ TOKENS_KEPT = 100
 
 def pool(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {
-        "clipped": {bound: _commonest(parts, bound) for bound in BOUNDS},
+        "clipped": {bound: _most_clipped(parts, bound) for bound in BOUNDS},
         "probabilities": [sum(column) for column in zip(*(part["probabilities"] for part in parts), strict=True)],
         "truncated": {
             name: {key: sum(part["truncated"][name][key] for part in parts) for key in ("count", "repeating")}
@@ -21,7 +21,7 @@ def pool(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _commonest(parts: Sequence[dict[str, Any]], bound: str) -> list[tuple[int, str, int]]:
+def _most_clipped(parts: Sequence[dict[str, Any]], bound: str) -> list[tuple[int, str, int]]:
     counts: Counter[tuple[int, str]] = Counter()
     for part in parts:
         for id_, text, count in part["clipped"][bound]:

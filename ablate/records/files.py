@@ -1,4 +1,4 @@
-"""JSON files that carry their format version and are never seen half written."""
+"""Reads and writes JSON files that carry a format version. Readers never see a half-written record."""
 
 import codecs
 import fcntl
@@ -34,7 +34,7 @@ def flush(path: Path) -> None:
 
 
 def publish(partial: Path, folder: Path) -> None:
-    """Give a folder its real name, once all that it holds is on the disk."""
+    """Flush every file in `partial` to disk, and then rename it to `folder`."""
     for path in partial.rglob("*"):
         if path.is_file():
             flush(path)
@@ -58,29 +58,29 @@ def append_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
         file.write("".join(map(encode, rows)))
 
 
-def read_lines(path: Path, most: int | None = None) -> list[dict[str, Any]]:
-    """The complete lines. A last line without its line end is still being written, or was cut off by a crash."""
+def read_lines(path: Path, limit: int | None = None) -> list[dict[str, Any]]:
+    """Read the complete lines. A last line without a newline is still being written, or was truncated by a crash."""
     try:
         with path.open("rb") as file:
-            lines = [line for line in islice(file, most) if line.endswith(b"\n")]
+            lines = [line for line in islice(file, limit) if line.endswith(b"\n")]
     except FileNotFoundError:
         return []
     return [_decode(line, path, number) for number, line in enumerate(lines, 1)]
 
 
 def read_written_lines(path: Path) -> list[tuple[int, dict[str, Any]]]:
-    """Each line with its number, of a finished file that people may have joined or saved again."""
+    """Read (line number, record) pairs from a finished file, which users may have concatenated or saved again."""
     try:
         lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
-    remedy = "Restore it, or remove the line."  # Its folder may hold every run.
+    remedy = "Restore it, or remove the line."  # Never advise deleting this folder: it may contain every run.
     return [(number, _decode(line, path, number, remedy)) for number, line in enumerate(lines, 1) if line.strip()]
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Wait for the lock at `path`. The system frees it however its holder ends."""
+    """Wait for the lock at `path`. The operating system releases it even if the process is killed."""
     with path.open("a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
@@ -108,14 +108,14 @@ def _decode(
         content = _parse(raw)
         if content["format_version"] <= FORMAT_VERSION:
             return content
-        problem = f"this record has format {content['format_version']}. Upgrade ablate to read it."
+        problem = f"this record has format version {content['format_version']}. Upgrade ablate to read it."
     except (ValueError, KeyError, TypeError):
         problem = f"this record is damaged. {remedy}"
     raise InputError(problem, Origin(str(path), line))
 
 
 def _parse(raw: bytes) -> dict[str, Any]:
-    """Pydantic's parser is several times faster, but refuses the lone surrogates that text may hold."""
+    """Pydantic's parser is several times faster, but rejects lone surrogates, which text may contain."""
     try:
         return cast(dict[str, Any], from_json(raw, cache_strings="keys"))
     except ValueError:

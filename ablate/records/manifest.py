@@ -1,4 +1,4 @@
-"""`plan.json`: what a sweep asks, and which runs answer it. A report needs only this and the run folders."""
+"""`plan.json`: a sweep's question, design and run ids. A report needs only this file and the run folders."""
 
 import re
 import unicodedata
@@ -26,7 +26,7 @@ FOLDER_NAME = re.compile(r"\w[\w.+= -]{0,99}")
 
 
 class Criterion(Value):
-    """How arms are judged. It is declared before the runs."""
+    """How arms are scored and compared. It is declared before the sweep runs."""
 
     metric: str = "eval/accuracy"
     goal: Literal["max", "min"] = "max"
@@ -36,7 +36,7 @@ class Criterion(Value):
 
 
 class Pilot(Value):
-    """`pilot` seeds are run first. Their spread then fixes the final count."""
+    """`pilot` seeds are run first. The standard deviation of their scores then sets the final number of seeds."""
 
     pilot: int = Field(ge=3)
     max: int = Field(le=1000)
@@ -62,7 +62,7 @@ class Trap(Record):
     message: str
 
     def __str__(self) -> str:
-        return f"{label_in(self.arm, self.cell) or 'the sweep'}. {self.message}"
+        return f"{label_in(self.arm, self.cell) or 'the sweep'}: {self.message}"
 
 
 class Variant(Record):
@@ -74,18 +74,18 @@ class Variant(Record):
     differences: list[Difference]
     evaluation_steps: list[int]
     run_ids: list[str]
-    """One for each seed."""
+    """One run id per seed."""
     seeds: list[int] | None = None
-    """Its own, in place of the sweep's."""
+    """The arm's own seeds, if they override the sweep's."""
     against: str | None = None
     """The arm that it is compared with, if that is not the baseline."""
     role: Role = "arm"
     factors: list[str] = []
-    """Those of a factorial design that are on."""
+    """In a factorial design, the factors that are on in this arm."""
     redundant: list[str] = []
-    """The tricks that change nothing here."""
+    """The tricks that change nothing in this arm."""
     inert: list[str] = []
-    """The tricks that the plan already knew would never act."""
+    """The tricks that, as the plan already detected, can never take effect."""
     tuned: list[str] = []
     """The keys whose values a search chose."""
 
@@ -125,21 +125,25 @@ class Manifest(Record):
     factors: list[str] = []
     pilot: Pilot | None = None
     widening: float = 1.0
-    """What standard errors are multiplied by, because a pilot chose the count of seeds."""
+    """The factor by which standard errors are multiplied when a pilot chose the number of seeds."""
     searches: list[Search] = []
     claims: list[Claim] = []
 
     def runs(self) -> list[tuple[Variant, int, str]]:
-        """Variant, seed and id, seed by seed, so that a sweep that is stopped early is balanced."""
+        """Each run's (variant, seed, id), ordered by seed so that an interrupted sweep has balanced arms."""
         indices = range(len(self.seeds))
-        return [(each, (each.seeds or self.seeds)[n], each.run_ids[n]) for n in indices for each in self.variants]
+        return [
+            (variant, (variant.seeds or self.seeds)[n], variant.run_ids[n])
+            for n in indices
+            for variant in self.variants
+        ]
 
     def against(self) -> str:
         """What the arms are compared with, in words."""
-        return "the rung below" if any(each.against for each in self.variants) else self.baseline
+        return "the previous arm" if any(each.against for each in self.variants) else self.baseline
 
     def tests(self) -> int:
-        """How many verdicts share Holm's correction."""
+        """The number of tests that share Holm's correction."""
         cells = sum(each.arm == self.baseline for each in self.variants)
         return len(self.variants) + cells * (len(self.factors) - 1)
 
@@ -154,15 +158,15 @@ def load_manifest(out: Path, name: str) -> Manifest:
     return stored_manifests(out, name, FILE)[0]
 
 
-def stored_manifests(out: Path, name: str, *wanted: str) -> list[Manifest]:
-    """Those of the `wanted` files that the sweep has."""
-    return [_upgraded(content) for file in wanted if (content := files.read_json(out / name / file)) is not None]
+def stored_manifests(out: Path, name: str, *file_names: str) -> list[Manifest]:
+    """Load the sweep's manifests from `file_names`, skipping files that do not exist."""
+    return [_upgraded(content) for file in file_names if (content := files.read_json(out / name / file)) is not None]
 
 
 def _upgraded(content: dict[str, Any]) -> Manifest:
-    """Release 0.1.0 stored no `Variant.inert`. It wrote each such trick's name as the first word of a trap."""
+    """Release 0.1.0 did not store `Variant.inert`. Recover it from the first word of each `inert` trap's message."""
     manifest = Manifest.model_validate(content)
-    for variant in (each for each in manifest.variants if "inert" not in each.model_fields_set):
+    for variant in (stored for stored in manifest.variants if "inert" not in stored.model_fields_set):
         traps = [
             trap for trap in manifest.traps if (trap.kind, trap.arm, trap.cell) == ("inert", variant.arm, variant.cell)
         ]
@@ -176,12 +180,12 @@ def sweep_names(out: Path) -> list[str]:
 
 def folder_name(name: str) -> str:
     name = unicodedata.normalize("NFC", name)
-    taken = (STORE, INDEX_HTML, CLAIMS_HTML, SCORES)
-    is_taken = name.lower() in taken or name.lower().startswith(("mlflow.", "mlartifacts"))
-    if is_taken or not FOLDER_NAME.fullmatch(name):
+    reserved = (STORE, INDEX_HTML, CLAIMS_HTML, SCORES)
+    is_reserved = name.lower() in reserved or name.lower().startswith(("mlflow.", "mlartifacts"))
+    if is_reserved or not FOLDER_NAME.fullmatch(name):
         raise InputError(
             f"{name!r} cannot name the sweep's folder. Use up to 100 letters, digits, spaces and _ . + = -, "
-            f"and not {', '.join(taken)}, mlflow.* or mlartifacts."
+            f"and avoid the reserved names {', '.join(reserved)}, mlflow.* and mlartifacts."
         )
     return name
 
@@ -189,8 +193,8 @@ def folder_name(name: str) -> str:
 def few_seeds(count: int) -> list[Trap]:
     if count >= 3:
         return []
-    evidence = "there is no test" if count < 2 else "a 95% interval reaches 4 stds or more to each side"
-    message = f"With {count} seed{'s' * (count != 1)} an arm, {evidence}. Use at least 3, and better 5."
+    evidence = "no test is possible" if count < 2 else "a 95% interval spans at least +/-4 standard deviations"
+    message = f"With {count} seed{'s' * (count != 1)} per arm, {evidence}. Use at least 3 seeds, and preferably 5."
     return [Trap(kind="few_seeds", arm="", cell={}, message=message)]
 
 
@@ -211,7 +215,7 @@ def show(value: Any) -> str:
 
 
 def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested mappings as one, by dotted key."""
+    """Flatten nested mappings into one mapping with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in nested.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}

@@ -28,10 +28,10 @@ TRAINING = (
     "update/empty",
     *(f"time/{phase}" for phase in ("sample", "grade", "score", "update", "step")),
 )
-"""Recorded whatever the recipe, except that a mean over no tokens has no value."""
+"""The metrics recorded for every recipe. A mean over tokens is omitted at steps that have no such tokens."""
 EVALUATION = ("accuracy", "length", "truncated", "grader_errors", "grader_timeouts")
 OVERLONG = "prompts/overlong_"
-"""Then a split's name. At step 0, and only if there are any."""
+"""A prefix, followed by the name of a split. It is recorded at step 0, and only if there are overlong prompts."""
 SAMPLER_GAP = "policy/sampler_gap"
 REFERENCE_KL = "policy/ref_kl"
 
@@ -42,9 +42,9 @@ def pass_at_ks(samples: int) -> list[int]:
 
 
 def overlong_notes(first_metrics: Mapping[str, float], treatment: str) -> list[str]:
-    done = "removed" if treatment == "filter" else f"cut ({treatment})"
+    action = "removed" if treatment == "filter" else f"truncated ({treatment})"
     return [
-        f"data.{name.removeprefix(OVERLONG)}: {done} {count:.0f} overlong prompts."
+        f"data.{name.removeprefix(OVERLONG)}: {action} {count:.0f} overlong prompts."
         for name, count in first_metrics.items()
         if name.startswith(OVERLONG)
     ]

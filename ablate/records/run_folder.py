@@ -1,4 +1,4 @@
-"""The folder that is the record of one run."""
+"""The folder in which one run's records are stored."""
 
 import shutil
 import time
@@ -15,7 +15,7 @@ STORE = "store"
 Status = Literal["finished", "diverged", "starved", "failed", "pending"]
 Stream = Literal["metrics", "questions", "evaluations", "samples", "responses", "diagnostics"]
 RESULTS: tuple[Status, ...] = ("finished", "diverged", "starved")
-"""The ends that are a result of the experiment. A run that ended otherwise is tried again."""
+"""The statuses that count as a result of the experiment. A run with any other status is retried."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class RunFolder:
         self._lock = self.path / ".lock"
 
     def claim(self) -> AbstractContextManager[None]:
-        """Wait until no other process works on this run."""
+        """Lock the run, waiting until no other process is working on it."""
         self.path.mkdir(parents=True, exist_ok=True)
         return files.locked(self._lock)
 
@@ -49,7 +49,7 @@ class RunFolder:
             self.log.write_text(f"format_version: {files.FORMAT_VERSION}\n")
 
     def clear(self) -> None:
-        """Drop an earlier attempt's results. Its log and its training checkpoints stay."""
+        """Delete an earlier attempt's results, but keep its log and its checkpoints."""
         for stream in (*self.path.glob("*.jsonl"), *self.path.glob("diagnostics.json")):
             stream.unlink()
         for weights in (self.final_weights, self.partial_weights):
@@ -64,8 +64,8 @@ class RunFolder:
     def append(self, stream: Stream, rows: Iterable[Mapping[str, Any]]) -> None:
         files.append_lines(self.path / f"{stream}.jsonl", rows)
 
-    def rows(self, stream: Stream, most: int | None = None) -> list[dict[str, Any]]:
-        return files.read_lines(self.path / f"{stream}.jsonl", most)
+    def rows(self, stream: Stream, limit: int | None = None) -> list[dict[str, Any]]:
+        return files.read_lines(self.path / f"{stream}.jsonl", limit)
 
     def record_step(self, step: int, metrics: Mapping[str, float]) -> None:
         self.append("metrics", [{"step": step, "time": time.time(), "metrics": dict(sorted(metrics.items()))}])
@@ -77,12 +77,12 @@ class RunFolder:
             return 0
 
     def keep_weights(self) -> None:
-        """Make `partial_weights` the final ones."""
+        """Publish `partial_weights` as the run's final weights."""
         files.write_json(self.partial_weights / "ablate.json", {"run": self.path.name})
         files.publish(self.partial_weights, self.final_weights)
 
     def end(self, outcome: Outcome) -> None:
-        # The streams must reach the disk before the file that vouches for them.
+        # The streams must reach the disk before status.json says that they are complete.
         for stream in self.path.glob("*.jsonl"):
             files.flush(stream)
         self.write("status", {"status": outcome.status, "reason": outcome.reason, "time": time.time()})
@@ -93,14 +93,14 @@ class RunFolder:
 
 
 class FollowerFolder(RunFolder):
-    """For the ranks other than 0, which have the same rows and must not write them again."""
+    """The run folder for ranks other than 0. They have the same rows as rank 0, and must not write duplicates."""
 
     def append(self, stream: Stream, rows: Iterable[Mapping[str, Any]]) -> None:
         pass
 
 
 def stored_ids(out: Path) -> set[str]:
-    """Of the runs that have been started."""
+    """The ids of the runs that have been started."""
     return {path.name for path in out.glob(f"{STORE}/*")}
 
 
@@ -109,6 +109,6 @@ def find_run(out: Path, run_id: str) -> RunFolder:
     stored = sorted(path.parent.name for path in out.glob(f"{STORE}/*/config.json"))
     matches = [name for name in stored if name.startswith(run_id)]
     if len(matches) != 1:
-        found = f"{len(matches)} runs" if matches else "no run"
-        raise InputError(f"in {out}, {found} can be meant by {run_id!r}. The report's table of runs has the ids.")
+        subject = f"{len(matches)} run ids start" if matches else "no run id starts"
+        raise InputError(f'in {out}, {subject} with {run_id!r}. The ids are listed in the report, under "All runs".')
     return RunFolder(out, matches[0])

@@ -1,4 +1,4 @@
-// A figure's link takes its address from the picture, so that the page holds each figure only once.
+// Each download link reuses its image's data URL, so that the page contains each figure only once.
 for (const figure of document.querySelectorAll("figure")) {
   figure.querySelector("a").href = figure.querySelector("img").src;
 }

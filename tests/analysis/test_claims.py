@@ -171,10 +171,10 @@ def test_a_sweep_that_drops_its_claims_leaves_the_page(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda text: text * 2, "2: the sweep sweep is here twice under lab"),
+        (lambda text: text * 2, "2: the sweep sweep appears twice with the profile lab"),
         (lambda text: text.replace("[0.5, ", "["), "one score for each run"),
         (lambda text: text.replace("[0.5, ", "[NaN, "), "finite"),
-        (lambda text: text.replace('"aligned"', '"Aligned"', 1), "compared with 'plain', which is not there"),
+        (lambda text: text.replace('"aligned"', '"Aligned"', 1), "compared with 'plain', which is missing"),
         (lambda text: text[:-9], "damaged. Restore it, or remove the line"),
     ],
 )

@@ -79,19 +79,25 @@ def test_no_number_of_seeds_decides_no_effect_without_a_margin():
 
 
 ROWS = {
-    "False `helps` or `hurts`, one comparison": (0, {}),
-    "The same, any of four comparisons": (0, {"arms": 4}),
-    "The same, with a pilot and a margin of 1 std": (0, {"pilot": True, "margin": 1.0}),
-    "The interval covers the effect": (2, {}),
-    "The same, with that pilot": (2, {"pilot": True, "margin": 1.0}),
-    "An effect on the margin is called `equivalent`": (1, {"effect": MARGIN, "margin": MARGIN}),
-    "The same, with a pilot": (1, {"effect": MARGIN, "margin": MARGIN, "pilot": True}),
-    "Power: no effect is called `equivalent`": (1, {"margin": MARGIN}),
-    "Power: an effect of 1 std is found": (0, {"effect": 1}),
-    "Power: an effect of 2 stds is found": (0, {"effect": 2}),
-    "Skewed in both arms: false `helps` or `hurts`": (0, {"draws": (collapsing, collapsing)}),
-    "Skewed in one arm: false `helps` or `hurts`": (0, {"draws": (normal, collapsing)}),
-    "Skewed in one arm, worse by the margin: `equivalent`": (
+    "False `helps` or `hurts`, with one comparison": (0, {}),
+    "False `helps` or `hurts` in any of four comparisons": (0, {"arms": 4}),
+    "False `helps` or `hurts`, with one comparison, a pilot and a margin of 1 SD": (0, {"pilot": True, "margin": 1.0}),
+    "The confidence interval contains the true effect": (2, {}),
+    "The confidence interval contains the true effect, with a pilot and a margin of 1 SD": (
+        2,
+        {"pilot": True, "margin": 1.0},
+    ),
+    "False `equivalent` when the true effect equals the margin": (1, {"effect": MARGIN, "margin": MARGIN}),
+    "False `equivalent` when the true effect equals the margin, with a pilot": (
+        1,
+        {"effect": MARGIN, "margin": MARGIN, "pilot": True},
+    ),
+    "Power to show equivalence when the true effect is zero": (1, {"margin": MARGIN}),
+    "Power to detect an effect of 1 SD": (0, {"effect": 1}),
+    "Power to detect an effect of 2 SD": (0, {"effect": 2}),
+    "Both arms skewed: false `helps` or `hurts`": (0, {"draws": (collapsing, collapsing)}),
+    "One arm skewed: false `helps` or `hurts`": (0, {"draws": (normal, collapsing)}),
+    "One arm skewed, and worse by the margin: false `equivalent`": (
         1,
         {"draws": (normal, collapsing), "effect": -2, "margin": MARGIN},
     ),

@@ -30,7 +30,7 @@ def test_a_comparison(tmp_path):
     assert (comparison.effect, comparison.low, comparison.high) == pytest.approx((0.21, 0.14868, 0.27132), abs=1e-4)
     assert (comparison.verdict, comparison.provisional, findings.traps) == ("helps", False, [])
     curve = band(findings.runs[::2], "eval/accuracy")
-    assert (curve.x[4], curve.mean[4] - curve.half[4]) == pytest.approx((4, 0.47032), abs=1e-5)
+    assert (curve.x[4], curve.mean[4] - curve.half_width[4]) == pytest.approx((4, 0.47032), abs=1e-5)
 
 
 def test_the_baseline_may_be_any_arm_and_each_cell_has_its_own(tmp_path):
@@ -95,14 +95,14 @@ def test_an_interval_that_passes_the_margin_under_an_equivalent_verdict_is_expla
     scores = {"plain": [0.475, 0.50, 0.525], "centred": [0.476, 0.501, 0.526]}
     (comparison,) = analyse(stored_sweep(tmp_path, SWEEP, scores), tmp_path).comparisons
     assert (comparison.high > 0.05, comparison.verdict) == (True, "equivalent")
-    assert "reaches past the margin" in wording.caveats(comparison, Criterion(margin=0.05))[0]
+    assert "extends past the margin" in wording.caveats(comparison, Criterion(margin=0.05))[0]
 
 
 def test_an_interval_that_leaves_out_zero_under_an_inconclusive_verdict_is_explained(tmp_path):
     scores = {"plain": [0.50, 0.52, 0.54], "centred": [0.55, 0.57, 0.59], "third": [0.4, 0.5, 0.6]}
     comparison, _ = analyse(stored_sweep(tmp_path, SWEEP + "  third: {train.lr: 1}", scores), tmp_path).comparisons
     assert (comparison.low > 0, comparison.verdict) == (True, "inconclusive")
-    assert "plain interval leaves out 0" in wording.caveats(comparison, Criterion(margin=0.05))[0]
+    assert "unadjusted interval excludes 0" in wording.caveats(comparison, Criterion(margin=0.05))[0]
     assert comparison.seeds_needed > 3
 
 

@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from ablate.api import report
-from ablate.reports.exports import Figure, ReportTable
+from ablate.reports.exports import NumberText, ReportTable
 from support import TWO_ARMS, made_up, stored_sweep
 
 HOSTILE = '_<script>document.title="x"</script> $\\frac{$ {{ 7 * 7 }} 学'
@@ -57,7 +57,7 @@ def test_the_page_gives_the_answer_the_figures_and_the_differences(browser, tmp_
     assert "+0.210 (95% interval +0.149 to +0.271)" in page.inner_text("#answers")
     assert (page.locator("#effects img").count(), page.locator("#curves img").count()) == (1, 2)
     assert page.locator(".grid .helps").count() == 2
-    assert "No effect depends on kind" not in page.inner_text("#answers")  # Three seeds cannot rule it out.
+    assert "Each effect stays the same" not in page.inner_text("#answers")  # Three seeds cannot show that.
     assert "tricks.group_mean: none -> group_mean" in page.inner_text("[data-name=differences]")
     page.click("#runs summary")
     assert page.inner_text("#runs").count("finished") == 12
@@ -73,7 +73,7 @@ def test_the_page_of_claims_gives_verdicts_effects_and_a_guide(browser, tmp_path
     assert (page.inner_text(".claim h2"), page.inner_text(".supported")) == (HOSTILE, "supported")
     assert page.inner_text(".claim table").count("+0.149 to +0.271") == 3
     assert page.locator("#guide th").all_inner_texts() == ["Advice", "Change", "Where", "Sweep"]
-    advice = ["Use it", "centred, against plain", "kind=base\nkind=aligned", "sweep"]
+    advice = ["Use it", "centred vs plain", "kind=base\nkind=aligned", "sweep"]
     assert page.locator("#guide td").all_inner_texts() == advice
     page.click(".claim .quiet a")
     assert page.inner_text("h1") == "sweep"
@@ -154,7 +154,7 @@ def test_a_response_that_was_stored_without_a_fault_shows_its_score(browser, tmp
         ("=1+1", "'=1+1", "=1+1", "=1+1"),
         ("a;=1", "a;'=1", "a;=1", "a;=1"),
         (" @x", "' @x", " @x", " @x"),
-        (Figure("-0.5"), "-0.5", "-0.5", "$-$0.5"),
+        (NumberText("-0.5"), "-0.5", "-0.5", "$-$0.5"),
         ("a|b\n<i>", '"a|b\n<i>"', r"a\|b; \<i\>", r"a\textbar{}b; \textless{}i\textgreater{}"),
         (r"\input{x}_%", r"\input{x}_%", r"\\input\{x\}\_%", r"\textbackslash{}input\{x\}\_\%"),
     ],
@@ -190,7 +190,7 @@ def test_diagnostics_are_pooled_and_the_models_tokens_stay_text(browser, tmp_pat
     cells = page.locator("#clipped td").all_inner_texts()
     assert cells == ["plain", "'<script>' x6, ' but\\n' x3", "id 9 x3", "0 of 3", "9 of 12"]
     (pooled,) = json.loads((tmp_path / "sweep" / "report.json").read_text())["diagnostics"]
-    assert (pooled["probabilities"], page.locator("img[alt='Share of the sampled tokens']").count()) == (
+    assert (pooled["probabilities"], page.locator("img[alt='Distribution of token probabilities']").count()) == (
         [0.25, *[0] * 8, 0.75],
         1,
     )

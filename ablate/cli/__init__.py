@@ -13,13 +13,13 @@ RUN_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # At the default of 700, collecting takes a quarter of the time of the large imports.
+    gc.set_threshold(100_000)  # At the default of 700, garbage collection takes a quarter of the import time.
     from ablate.cli.commands import app
     from ablate.processes import QUIET_LIBRARIES
 
     os.environ.update({**QUIET_LIBRARIES, **os.environ})
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal that lacks a character still gets the result.
+        sys.stdout.reconfigure(errors="backslashreplace")  # Escape characters that the terminal cannot encode.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="ablate")

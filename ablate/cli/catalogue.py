@@ -1,4 +1,4 @@
-"""What `ablate tricks` prints, and docs/catalogue.md. It all comes from the tricks themselves."""
+"""Generates the output of `ablate tricks` and docs/catalogue.md from the tricks' own classes and docstrings."""
 
 import inspect
 from typing import Any, Literal, get_args, get_origin
@@ -16,79 +16,80 @@ from ablate.records.manifest import show
 LIMITS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
 PAGE_HEAD = """# The catalogue
 
-`make docs` writes this page from the text that `ablate tricks NAME` prints. [Tricks](tricks.md) says how they combine.
-r is a response's reward, A the advantage, and ratio = exp(logp - old_logp).
+`make docs` generates this page from the text that `ablate tricks NAME` prints. [Tricks](tricks.md) explains how tricks
+combine. In the formulas, r is a response's reward, A is the advantage, and ratio = exp(logp - old_logp).
 """
 
 
-def print_catalogue(known: Catalogue, name: str | None, *, as_json: bool) -> None:
-    if name is not None and name not in (*known.tricks, *known.recipes):
-        raise InputError(unknown("trick", name, {*known.tricks, *known.recipes}))
-    tricks = [_describe(known, each) for each in _in_order(known) if name in (None, each)]
-    lists = {each: known.named_recipe(each) for each in known.recipes if name in (None, each)}
+def print_catalogue(catalogue: Catalogue, name: str | None, *, as_json: bool) -> None:
+    if name is not None and name not in (*catalogue.tricks, *catalogue.recipes):
+        raise InputError(unknown("trick", name, {*catalogue.tricks, *catalogue.recipes}))
+    tricks = [_describe(catalogue, trick) for trick in _in_order(catalogue) if name in (None, trick)]
+    recipes = {recipe: catalogue.named_recipe(recipe) for recipe in catalogue.recipes if name in (None, recipe)}
     if as_json:
-        say_json(
-            {"tricks": tricks, "recipes": {each: [t.to_spec() for t in members] for each, members in lists.items()}}
-        )
+        recipe_specs = {recipe: [trick.to_spec() for trick in members] for recipe, members in recipes.items()}
+        say_json({"tricks": tricks, "recipes": recipe_specs})
         return
     if name is None:
         say_table(("trick", "slot", "what it does"), ((t["name"], ", ".join(t["slots"]), t["summary"]) for t in tricks))
     elif tricks:
         say("\n".join([name, "", tricks[0]["description"], "", *_facts(tricks[0])]))
-    if lists:
+    if recipes:
         if tricks:
             say()
-        say_table(("recipe", "tricks"), ((each, _listed(members)) for each, members in lists.items()))
+        say_table(("recipe", "tricks"), ((recipe, _format_recipe(members)) for recipe, members in recipes.items()))
 
 
 def page() -> str:
-    known = Catalogue()
+    catalogue = Catalogue()
     lines = [PAGE_HEAD, "## Recipes", "", "| Recipe | Tricks |", "|---|---|"]
-    lines += [f"| `{name}` | {_listed(known.named_recipe(name))} |" for name in known.recipes]
+    lines += [f"| `{name}` | {_format_recipe(catalogue.named_recipe(name))} |" for name in catalogue.recipes]
     lines += ["", "## Tricks"]
-    for name in _in_order(known):
-        trick = _describe(known, name)
+    for name in _in_order(catalogue):
+        trick = _describe(catalogue, name)
         lines += ["", f"### `{name}`", "", trick["description"], "", *(f"- {fact}" for fact in _facts(trick))]
     return "\n".join(lines) + "\n"
 
 
-def _in_order(known: Catalogue) -> list[str]:
-    return sorted(known.tricks, key=lambda name: (SLOTS.index(slots_of(known.tricks[name])[0]), name))
+def _in_order(catalogue: Catalogue) -> list[str]:
+    return sorted(catalogue.tricks, key=lambda name: (SLOTS.index(slots_of(catalogue.tricks[name])[0]), name))
 
 
-def _listed(tricks: list[Trick]) -> str:
-    """With the parameters that the recipe sets."""
-    own = {trick.name: trick.model_dump(exclude_defaults=True).items() for trick in tricks}
-    parameters = {name: ", ".join(f"{key}={value}" for key, value in items) for name, items in own.items()}
+def _format_recipe(tricks: list[Trick]) -> str:
+    """List a recipe's tricks, each with the parameters that differ from its defaults."""
+    overrides = {trick.name: trick.model_dump(exclude_defaults=True).items() for trick in tricks}
+    parameters = {name: ", ".join(f"{key}={value}" for key, value in items) for name, items in overrides.items()}
     return ", ".join(f"{name}({text})" if text else name for name, text in parameters.items()) or "none"
 
 
-def _describe(known: Catalogue, name: str) -> dict[str, Any]:
-    kind = known.tricks[name]
-    description = inspect.cleandoc(kind.__doc__ or "")
-    usual = {each: _with_defaults(known.tricks[each]) for each in sorted(known.tricks)}
-    trick = usual.pop(name)
+def _describe(catalogue: Catalogue, name: str) -> dict[str, Any]:
+    trick_class = catalogue.tricks[name]
+    description = inspect.cleandoc(trick_class.__doc__ or "")
+    default_tricks = {
+        other_name: _with_defaults(catalogue.tricks[other_name]) for other_name in sorted(catalogue.tricks)
+    }
+    trick = default_tricks.pop(name)
     return {
         "name": name,
-        "slots": [slot.name for slot in slots_of(kind)],
+        "slots": [slot.name for slot in slots_of(trick_class)],
         "summary": description.partition("\n")[0],
         "description": description,
         "parameters": {
             key: None if info.is_required() else info.get_default(call_default_factory=True)
-            for key, info in kind.model_fields.items()
+            for key, info in trick_class.model_fields.items()
         },
-        "allowed": {key: _allowed(info) for key, info in kind.model_fields.items()},
-        "conflicts": [each for each, other in usual.items() if conflict(trick, other)],
+        "allowed": {key: _allowed(info) for key, info in trick_class.model_fields.items()},
+        "conflicts": [other_name for other_name, other in default_tricks.items() if conflict(trick, other)],
         "alone": trick.clash(()),
         "metric": trick.metric,
-        "measures": slots_of(kind)[0].measures,
+        "measures": slots_of(trick_class)[0].measures,
     }
 
 
-def _with_defaults(kind: type[Trick]) -> Trick:
-    """A parameter that has no default is None."""
-    required: dict[str, Any] = {key: None for key, info in kind.model_fields.items() if info.is_required()}
-    return kind.model_construct(**required)
+def _with_defaults(trick_class: type[Trick]) -> Trick:
+    """Instantiate the trick with its defaults, using None for each required parameter."""
+    required: dict[str, Any] = {key: None for key, info in trick_class.model_fields.items() if info.is_required()}
+    return trick_class.model_construct(**required)
 
 
 def _allowed(info: FieldInfo) -> str:
@@ -111,7 +112,7 @@ def _facts(trick: dict[str, Any]) -> list[str]:
         f"Slot: {', '.join(trick['slots'])}",
         f"Parameters: {'; '.join(parameters) or 'none'}",
         f"Conflicts: {', '.join(trick['conflicts']) or 'none'}",
-        *([f"Refused alone: {trick['alone']}"] if trick["alone"] else []),
+        *([f"Cannot be used alone: {trick['alone']}"] if trick["alone"] else []),
         f"Metric: {trick['metric']}, the share of {trick['measures']}",
     ]
 

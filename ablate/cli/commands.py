@@ -1,4 +1,4 @@
-"""The commands and their flags. Each imports what it needs, so that `--help` is instant."""
+"""The commands and their flags. Each command imports what it needs when it runs, so that `--help` is instant."""
 
 import os
 from collections.abc import Callable
@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import ablate
-from ablate.cli import INTERRUPTED, RUN_FAILED
-from ablate.errors import InputError, Origin, unknown
+from ablate.cli import INTERRUPTED, RUN_FAILED, setup_commands
+from ablate.cli.options import DEFAULT_OUT, SPEC_HELP, Jobs, Json, Out, Profile, RunId, Seeds, Sweep
+from ablate.errors import InputError
 from ablate.terminal import tell
 
 if TYPE_CHECKING:
@@ -24,26 +25,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-lab_app = typer.Typer(help="The tiny models that ship with ablate.", no_args_is_help=True, rich_markup_mode=None)
+lab_app = typer.Typer(help="Manage the tiny models that ship with ablate.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(lab_app, name="lab")
-data_app = typer.Typer(help="Look at a sweep's data.", no_args_is_help=True, rich_markup_mode=None)
+data_app = typer.Typer(help="Inspect a sweep's data.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(data_app, name="data")
 
-Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder of the runs and reports.")]
-Json = Annotated[bool, typer.Option("--json", help="Put only JSON on standard output.")]
-Profile = Annotated[str | None, typer.Option(metavar="P", help="lab, small, paper, own, or a profile file.")]
-Seeds = Annotated[
-    str | None, typer.Option(metavar="N", help="A count, or a list such as [7,9], in place of the sweep's.")
-]
-Sweep = Annotated[str | None, typer.Argument(help="A sweep's name or file. By default, every sweep in --out.")]
-Jobs = Annotated[int | None, typer.Option(metavar="N", help="Run at most N at once.")]
-RunId = Annotated[str, typer.Argument(help="A run's id, or the start of it.")]
-SPEC_HELP = "A sweep file or a shipped sweep's name, then overrides such as train.steps=50."
-DEFAULT_OUT = Path("runs")
 
-
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(ablate.__version__)
         raise typer.Exit
 
@@ -55,7 +44,7 @@ def _options(
     pass
 
 
-@app.command("search", help="Search for the best settings, then confirm them on fresh seeds.")
+@app.command("search", help="Search for the best settings, then test them on fresh seeds.")
 @app.command()
 def run(
     context: typer.Context,
@@ -63,13 +52,17 @@ def run(
     profile: Profile = None,
     seeds: Seeds = None,
     out: Out = DEFAULT_OUT,
-    rerun: Annotated[bool, typer.Option("--rerun", help="Replace the cached runs.")] = False,
+    rerun: Annotated[bool, typer.Option("--rerun", help="Train cached runs again and replace them.")] = False,
     jobs: Jobs = None,
-    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this existing Ray cluster.")] = None,
-    max_hours: Annotated[float | None, typer.Option(metavar="H", help="Start no run after H hours.")] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on an existing Ray cluster: auto or HOST:PORT.")
+    ] = None,
+    max_hours: Annotated[
+        float | None, typer.Option(metavar="H", help="Start no new runs after H hours. Runs in progress finish.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Run what is missing, then write the report."""
+    """Train the runs that are not cached, then write the report."""
     from ablate.api import run_specs
     from ablate.spec.spec import load_spec
 
@@ -78,7 +71,9 @@ def run(
     for spec in specs:
         if context.info_name == "search" and not spec.space:
             raise spec.entries["search"].error("this sweep has nothing to search. Add `search`, or use `ablate run`.")
-    _conclude(lambda: run_specs(specs, out, rerun=rerun, jobs=jobs, ray=ray, max_hours=max_hours), out, as_json=as_json)
+    _run_and_print(
+        lambda: run_specs(specs, out, rerun=rerun, jobs=jobs, ray=ray, max_hours=max_hours), out, as_json=as_json
+    )
 
 
 @app.command()
@@ -87,11 +82,21 @@ def plan(
     profile: Profile = None,
     seeds: Seeds = None,
     out: Out = DEFAULT_OUT,
-    gpu_gib: Annotated[float | None, typer.Option(min=1, metavar="GIB", help="One GPU's memory, if not here.")] = None,
-    probe: Annotated[bool, typer.Option("--probe", help="Time two steps of each model that has no timed run.")] = False,
+    gpu_gib: Annotated[
+        float | None,
+        typer.Option(
+            min=1, metavar="GIB", help="The memory of one GPU, for the memory estimate. By default, this machine's."
+        ),
+    ] = None,
+    probe: Annotated[
+        bool, typer.Option("--probe", help="Time two training steps of each model that has no recorded timings.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Show the arms, cells, cached runs, traps, costs and power."""
+    """Show what a sweep would run, without training.
+
+    Lists the arms, cells, cached runs, traps, estimated cost and statistical power.
+    """
     from ablate.cli.plans import print_plan
     from ablate.launch.probe import time_steps
     from ablate.planning.estimates import estimate
@@ -106,24 +111,12 @@ def plan(
     print_plan(planned, costs, reach(planned.manifest, out, loaded.spread), out, as_json=as_json)
 
 
-@app.command()
-def tricks(
-    name: Annotated[str | None, typer.Argument(help="A trick or a recipe.")] = None,
-    plugin: Annotated[list[str] | None, typer.Option(metavar="FILE", help="Add the tricks of this file.")] = None,
-    as_json: Json = False,
-) -> None:
-    """List the tricks and recipes, or describe one."""
-    from ablate.cli.catalogue import print_catalogue
-    from ablate.spec.spec import load_catalogue
-    from ablate.spec.yaml_nodes import Node
-
-    files = [Node(each, Origin("--plugin"), each) for each in plugin or ()]
-    print_catalogue(load_catalogue(files, Path()), name, as_json=as_json)
+app.command()(setup_commands.tricks)
 
 
 @app.command()
 def status(sweep: Sweep = None, out: Out = DEFAULT_OUT, as_json: Json = False) -> None:
-    """Show how far each sweep has come."""
+    """Show the progress of each sweep."""
     from ablate.cli.plans import print_status, stored_sweeps, stored_trials
     from ablate.records.manifest import sweep_names
 
@@ -134,40 +127,63 @@ def status(sweep: Sweep = None, out: Out = DEFAULT_OUT, as_json: Json = False) -
 
 @app.command()
 def report(sweep: Sweep = None, out: Out = DEFAULT_OUT, as_json: Json = False) -> None:
-    """Write the report again from the stored runs."""
+    """Regenerate the report from the stored runs."""
     from ablate import api
     from ablate.cli.plans import stored_sweeps
     from ablate.cli.verdicts import print_verdicts
 
     if not (manifests := stored_sweeps(sweep, out)):
-        raise InputError(f"there is no sweep in {out}. Use `ablate run` first, or give --out.")
+        raise InputError(f"there is no sweep in {out}. Use `ablate run` first, or set --out.")
     print_verdicts([api.report(manifest, out) for manifest in manifests], out, as_json=as_json)
 
 
 @app.command()
 def compare(
     context: typer.Context,
-    file: Annotated[Path | None, typer.Argument(help="CSV, JSONL or Parquet, with a row for each score.")] = None,
+    file: Annotated[
+        Path | None, typer.Argument(help="A CSV, JSON, JSONL or Parquet file with one row per score.")
+    ] = None,
     baseline: Annotated[str, typer.Option(metavar="ARM", help="The arm that the others are compared with.")] = "",
-    mlflow: Annotated[str | None, typer.Option(metavar="EXPERIMENT", help="Read this in place of a file.")] = None,
-    arm: Annotated[str, typer.Option(metavar="COLUMN", help="For MLflow, the parameter to group by.")] = "arm",
-    seed: Annotated[str, typer.Option(metavar="COLUMN")] = "seed",
-    score: Annotated[str, typer.Option(metavar="COLUMN", help="For MLflow, the metric.")] = "score",
-    step: Annotated[str | None, typer.Option(metavar="COLUMN", help="By default `step`, if there is one.")] = None,
-    cell: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Compare within its values.")] = None,
-    decimal: Annotated[str | None, typer.Option(metavar="MARK", help="Where the file does not show it.")] = None,
-    margin: Annotated[float | None, typer.Option(metavar="M", help="A smaller effect does not matter.")] = None,
-    goal: Annotated[str, typer.Option(metavar="max|min")] = "max",
-    paired: Annotated[bool, typer.Option("--paired", help="Pair the arms by seed.")] = False,
-    score_last: Annotated[int, typer.Option(metavar="N", help="A run's score is the mean of its last N.")] = 3,
-    name: Annotated[str | None, typer.Option(help="Of the report's folder.")] = None,
+    mlflow: Annotated[
+        str | None, typer.Option(metavar="EXPERIMENT", help="Read this MLflow experiment instead of a file.")
+    ] = None,
+    arm: Annotated[
+        str, typer.Option(metavar="COLUMN", help="The column, or MLflow parameter, that holds the arm.")
+    ] = "arm",
+    seed: Annotated[
+        str, typer.Option(metavar="COLUMN", help="The column, or MLflow parameter, that holds the seed.")
+    ] = "seed",
+    score: Annotated[
+        str, typer.Option(metavar="COLUMN", help="The column, or MLflow metric, that holds the score.")
+    ] = "score",
+    step: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column that holds the training step. Detected by default.")
+    ] = None,
+    cell: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Compare the arms separately for each value of this column. Repeatable."),
+    ] = None,
+    decimal: Annotated[
+        str | None, typer.Option(metavar="MARK", help="Decimal separator, '.' or ','. Detected by default.")
+    ] = None,
+    margin: Annotated[
+        float | None, typer.Option(metavar="M", help="The smallest effect that matters, in the units of the score.")
+    ] = None,
+    goal: Annotated[
+        str, typer.Option(metavar="max|min", help="Whether higher (max) or lower (min) scores are better.")
+    ] = "max",
+    paired: Annotated[bool, typer.Option("--paired", help="Use paired tests, matching runs by seed.")] = False,
+    score_last: Annotated[
+        int, typer.Option(metavar="N", help="Score each run by the mean of its last N evaluations.")
+    ] = 3,
+    name: Annotated[str | None, typer.Option(help="The name of the report's folder.")] = None,
     question: Annotated[str, typer.Option(help="The report's title.")] = "",
     out: Out = DEFAULT_OUT,
     as_json: Json = False,
 ) -> None:
-    """Give verdicts and a report for runs that were made with any trainer."""
+    """Compute verdicts and a report for runs from any trainer."""
     if not (source := file or mlflow) or (file and mlflow):
-        raise InputError("give a file or --mlflow, and not both.")
+        raise InputError("pass either a file or --mlflow, but not both.")
     from ablate.analysis.external_runs import Columns
     from ablate.cli import comparison
 
@@ -175,26 +191,30 @@ def compare(
         comparison.check_claims_again(context, file, name, out, as_json=as_json)
         return
     if not baseline:
-        raise InputError("give --baseline, the arm that the others are compared with.")
+        raise InputError("--baseline is required. It names the arm that the others are compared with.")
     columns = Columns(arm, seed, score, step, cell, decimal)
-    rule = {"margin": margin, "goal": goal, "paired": paired, "score_last": score_last}
-    _conclude(
-        lambda: [comparison.compare(source, baseline, columns, name, question, out, **rule)], out, as_json=as_json
+    criterion_fields = {"margin": margin, "goal": goal, "paired": paired, "score_last": score_last}
+    _run_and_print(
+        lambda: [comparison.compare(source, baseline, columns, name, question, out, **criterion_fields)],
+        out,
+        as_json=as_json,
     )
 
 
 @app.command("eval")
 def evaluate(
-    sweep: Annotated[str, typer.Argument(help="A stored sweep's name or file.")],
+    sweep: Annotated[str, typer.Argument(help="The name or file of a sweep that has been run.")],
     overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE...]", help="data.eval and eval.*")
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE...]", help="Overrides of data.eval and eval.* settings.")
     ] = None,
-    regrade: Annotated[bool, typer.Option("--regrade", help="Grade the stored responses again.")] = False,
+    regrade: Annotated[
+        bool, typer.Option("--regrade", help="Grade the stored responses again instead of sampling new ones.")
+    ] = False,
     out: Out = DEFAULT_OUT,
     jobs: Jobs = None,
     as_json: Json = False,
 ) -> None:
-    """Score a sweep's finished runs again, without training."""
+    """Re-evaluate a sweep's finished runs, without training."""
     from ablate.api import carry_out
     from ablate.cli.plans import stored_sweeps
     from ablate.launch.execute import Executor, open_launcher
@@ -203,12 +223,12 @@ def evaluate(
     planned = plan_rescoring(stored_sweeps(sweep, out)[0], out, overrides or [], regrade=regrade)
     with closing(open_launcher(None, jobs)) as launcher:
         make_runs = partial(Executor([planned], launcher, out).complete, planned)
-        _conclude(lambda: [carry_out(planned.manifest.name, make_runs, out)], out, as_json=as_json)
+        _run_and_print(lambda: [carry_out(planned.manifest.name, make_runs, out)], out, as_json=as_json)
 
 
 @app.command()
 def reproduce(run_id: RunId, out: Out = DEFAULT_OUT, as_json: Json = False) -> None:
-    """Make one run again from its record, and compare."""
+    """Repeat a stored run and check that its numbers match."""
     from ablate.cli.reproduction import print_reproduction
     from ablate.records.run_folder import find_run
     from ablate.sweep import reproduce
@@ -220,8 +240,12 @@ def reproduce(run_id: RunId, out: Out = DEFAULT_OUT, as_json: Json = False) -> N
 
 
 @app.command()
-def export(run_id: RunId, folder: Annotated[Path, typer.Argument(metavar="DIR")], out: Out = DEFAULT_OUT) -> None:
-    """Write a run's final weights for from_pretrained."""
+def export(
+    run_id: RunId,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write the model to.")],
+    out: Out = DEFAULT_OUT,
+) -> None:
+    """Export a run's final weights as a Hugging Face model."""
     from ablate.records.run_folder import find_run
     from ablate.sweep import reproduce
 
@@ -232,40 +256,29 @@ def export(run_id: RunId, folder: Annotated[Path, typer.Argument(metavar="DIR")]
 @app.command()
 def ui(
     out: Out = DEFAULT_OUT,
-    port: Annotated[int, typer.Option(min=1, max=65535, metavar="N", help="The port on 127.0.0.1.")] = 5000,
+    port: Annotated[
+        int, typer.Option(min=1, max=65535, metavar="N", help="The port to listen on, at 127.0.0.1.")
+    ] = 5000,
 ) -> None:
-    """Serve MLflow's pages for the stored runs."""
+    """Serve the MLflow UI for the stored runs."""
     from ablate.cli.ui import serve
 
     serve(out, port)
-
-
-@app.command()
-def grade(
-    file: Annotated[Path, typer.Argument(help="Rows of `response` and `ground_truth`, in any format of data.")],
-    reward: Annotated[
-        list[str] | None, typer.Option(metavar="R", help="As in a sweep: math, exact, FILE.py:FUNCTION. Repeatable.")
-    ] = None,
-    response: Annotated[str | None, typer.Option(metavar="COLUMN")] = None,
-    answer: Annotated[str | None, typer.Option(metavar="COLUMN")] = None,
-    as_json: Json = False,
-) -> None:
-    """Try rewards on stored responses. By default, the maths grader."""
-    from ablate.cli.grading import print_grades
-
-    if not print_grades(file, reward or ["math"], response, answer, as_json=as_json):
-        raise typer.Exit(RUN_FAILED)
 
 
 @data_app.command()
 def inspect(
     arguments: Annotated[list[str], typer.Argument(metavar="SPEC [KEY=VALUE...]", help=SPEC_HELP)],
     profile: Profile = None,
-    problems: Annotated[str, typer.Option(metavar="N", help="How many to sample from: a count, 0 or all.")] = "64",
-    save: Annotated[Path | None, typer.Option(metavar="FILE", help="Write them as JSONL with their pass rate.")] = None,
+    problems: Annotated[
+        str, typer.Option(metavar="N", help="How many problems to sample responses for: a count, 0 or all.")
+    ] = "64",
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save those problems and their pass rates as JSONL.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show the prompts, their lengths, and how often the starting model solves them."""
+    """Show prompts, their lengths and the model's pass rates."""
     from ablate.cli.inspection import print_inspection
     from ablate.spec.spec import load_spec
 
@@ -273,69 +286,23 @@ def inspect(
     print_inspection(load_spec(spec, overrides, profile), problems, save, as_json=as_json)
 
 
-@app.command("import-verl", context_settings={"ignore_unknown_options": True})
-def import_verl(
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[CONFIG] [KEY=VALUE...]", help="verl's YAML file and overrides.")
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """Print the sweep that is equivalent to a verl config."""
-    from ablate.cli.verl import print_import
-
-    print_import(arguments or [], as_json=as_json)
+app.command()(setup_commands.grade)
+app.command("import-verl", context_settings={"ignore_unknown_options": True})(setup_commands.import_verl)
+app.command()(setup_commands.init)
+app.command()(setup_commands.schema)
+lab_app.command()(setup_commands.build)
 
 
-@app.command()
-def init(
-    file: Annotated[Path, typer.Argument(help="The sweep to write.")] = Path("sweep.yaml"),
-    model: Annotated[str | None, typer.Option(metavar="PATH", help="A hub name or a folder.")] = None,
-    data: Annotated[str | None, typer.Option(metavar="FILE", help="The training data.")] = None,
-) -> None:
-    """Write a commented starter sweep, and the schema for your editor."""
-    from ablate.cli.starter import write_starter
-
-    write_starter(file, model, data)
-
-
-@app.command()
-def schema() -> None:
-    """Print the JSON Schema of a sweep file."""
-    from ablate.cli.starter import print_schema
-
-    print_schema()
-
-
-@lab_app.command()
-def build(
-    families: Annotated[list[str] | None, typer.Argument(help="Such as qwen3-small. By default, all four.")] = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the models go.")] = DEFAULT_OUT / "lab-models",
-) -> None:
-    """Train the lab's models again from scratch."""
-    from ablate import lab
-
-    for family in families or ():
-        if family not in lab.FAMILIES:
-            raise InputError(unknown("family", family, lab.FAMILIES))
-    out.mkdir(parents=True, exist_ok=True)
-    from ablate.lab.build import build_family
-
-    for family in families or lab.FAMILIES:
-        tell(f"Training {family}, base and then aligned.")
-        build_family(family, out)
-    print(out)
-
-
-def _conclude(work: "Callable[[], list[Findings]]", out: Path, *, as_json: bool) -> None:
+def _run_and_print(work: "Callable[[], list[Findings]]", out: Path, *, as_json: bool) -> None:
     from ablate.cli.verdicts import print_verdicts
 
     try:
         sweeps = work()
     except KeyboardInterrupt:
-        tell("Interrupted. The same command carries on.")
+        tell("Interrupted. Run the same command again to resume.")
         raise typer.Exit(INTERRUPTED) from None
     print_verdicts(sweeps, out, as_json=as_json)
-    if any(each.outcome.status == "failed" for sweep in sweeps for each in sweep.runs):
+    if any(run.outcome.status == "failed" for sweep in sweeps for run in sweep.runs):
         raise typer.Exit(RUN_FAILED)
 
 
@@ -353,8 +320,8 @@ def _one_sweep(command: str, arguments: list[str]) -> tuple[str, list[str]]:
 
 
 def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """Sweeps, and overrides. A sweep's path may hold an = too."""
-    overrides = [each for each in arguments if "=" in each and not os.path.isfile(each)]
+    """Split the arguments into sweeps and overrides. A sweep's path may also contain an =."""
+    overrides = [argument for argument in arguments if "=" in argument and not os.path.isfile(argument)]
     if len(overrides) == len(arguments):
-        raise InputError("name a sweep, as in `ablate run clip_higher`.")
-    return [each for each in arguments if each not in overrides], overrides
+        raise InputError("name a sweep, for example `ablate run clip_higher`.")
+    return [argument for argument in arguments if argument not in overrides], overrides

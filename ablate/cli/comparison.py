@@ -1,4 +1,4 @@
-"""`ablate compare`: verdicts and a report for runs that were made elsewhere."""
+"""`ablate compare`: verdicts and a report for runs from other trainers."""
 
 import re
 import shlex
@@ -30,12 +30,12 @@ def compare(
     name: str | None,
     question: str,
     out: Path,
-    **rule: Any,
+    **criterion_fields: Any,
 ) -> Findings:
-    """`source` is a file, or the name of an MLflow experiment. `rule` holds the fields of the criterion."""
-    criterion = build(Criterion, {"metric": columns.score, **rule})
+    """`source` is a file, or the name of an MLflow experiment. `criterion_fields` are passed to `Criterion`."""
+    criterion = build(Criterion, {"metric": columns.score, **criterion_fields})
     if columns.decimal not in (None, ".", ","):
-        raise InputError(f"should be . or , but is {columns.decimal!r}.", Origin("--decimal"))
+        raise InputError(f"should be '.' or ',', but is {columns.decimal!r}.", Origin("--decimal"))
     name = _free_name(name, source.stem if isinstance(source, Path) else source, out)
     if isinstance(source, Path):
         results, notes = external_runs.from_rows(read_rows(source, [columns.arm, columns.seed, columns.score]), columns)
@@ -50,7 +50,7 @@ def compare(
 
 
 def holds_claims(path: Path) -> bool:
-    """Whether it is a scores.jsonl that `ablate run` wrote, even if a tool has since reordered its keys."""
+    """Whether the file is a scores.jsonl from `ablate run`, even if a tool has since reordered its keys."""
     with suppress(OSError), path.open("rb") as file:
         start = file.read(2**20)
         return all(key in start for key in (b'"sweep"', b'"evaluation_steps"', b'"run_ids"'))
@@ -59,9 +59,11 @@ def holds_claims(path: Path) -> bool:
 
 def check_claims_again(context: typer.Context, path: Path, name: str | None, out: Path, *, as_json: bool) -> None:
     for flag in context.command.params:
-        is_given = (context.params[str(flag.name)] or None) != (flag.default or None)
-        if is_given and flag.name not in ("file", "name", "out", "as_json"):
-            raise InputError(f"{path} holds its sweeps' own designs and criteria, so {flag.opts[0]} does not apply.")
+        is_set = (context.params[str(flag.name)] or None) != (flag.default or None)
+        if is_set and flag.name not in ("file", "name", "out", "as_json"):
+            raise InputError(
+                f"{path} already contains each sweep's design and criterion, so {flag.opts[0]} does not apply."
+            )
     boards = read_scoreboards(path)
     page = write_claims(boards, out / _free_name(name, path.stem, out))
     claims = [claim for board in boards for claim in check_claims(board)]
@@ -74,5 +76,5 @@ def check_claims_again(context: typer.Context, path: Path, name: str | None, out
 def _free_name(name: str | None, stem: str, out: Path) -> str:
     name = folder_name(name or re.sub(r"[^\w.+= -]|^\W", "_", stem)[:80] + "-compared")
     if (out / name / FILE).exists():
-        raise InputError(f"{out / name} holds a sweep's own report. Choose another name.", Origin("--name"))
+        raise InputError(f"{out / name} already contains the report of a sweep. Choose another name.", Origin("--name"))
     return name

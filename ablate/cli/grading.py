@@ -1,4 +1,4 @@
-"""`ablate grade`."""
+"""`ablate grade`: tests rewards on saved responses."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -22,38 +22,39 @@ FAULTS_SHOWN = 5
 
 
 def print_grades(file: Path, specs: Sequence[str], response: str | None, answer: str | None, *, as_json: bool) -> bool:
-    """Returns whether a run could live with as many faults as there were."""
+    """Print the grades, and return whether a training run would tolerate this many errors and timeouts."""
     rewards = read_rewards(Node([item for spec in specs for item in _spec(spec).items()], Origin("--reward")), Path())
     table = read_table(file, [*columns.HEADINGS, response or "", answer or ""])
     if not len(table):
-        raise InputError("there are no rows in it.", Origin(str(file)))
+        raise InputError("the file has no rows.", Origin(str(file)))
     with closing(Grader(rewards)) as grader:
-        grades = [each for (each,) in grader.grade([[each] for each in _attempts(table, rewards, response, answer)])]
+        groups = [[attempt] for attempt in _attempts(table, rewards, response, answer)]
+        grades = [grade for (grade,) in grader.grade(groups)]
     details = mean_details(grades)
     faults = [
-        {"row": row, "place": str(table.place(row)), "kind": each.fault, "message": each.message}
-        for row, each in enumerate(grades)
-        if each.fault
+        {"row": row, "place": str(table.place(row)), "kind": grade.fault, "message": grade.message}
+        for row, grade in enumerate(grades)
+        if grade.fault
     ]
-    found = {
-        "scores": [each.score for each in grades],
-        "mean": fmean(each.score for each in grades),
+    summary = {
+        "scores": [grade.score for grade in grades],
+        "mean": fmean(grade.score for grade in grades),
         "formatted": details.pop(FORMATTED, None),
-        "errors": sum(each.fault == "error" for each in grades),
-        "timeouts": sum(each.fault == "timeout" for each in grades),
+        "errors": sum(grade.fault == "error" for grade in grades),
+        "timeouts": sum(grade.fault == "timeout" for grade in grades),
         "rewards": {name.removeprefix("rewards/"): value for name, value in details.items()},
         "faults": faults,
     }
     if as_json:
-        say_json(found)
+        say_json(summary)
     else:
-        figures = {"rows": len(grades), **{key: found[key] for key in ("mean", "formatted", "errors", "timeouts")}}
+        totals = {"rows": len(grades), **{key: summary[key] for key in ("mean", "formatted", "errors", "timeouts")}}
         say_table(
             ["", ""],
             [
-                (name, f"{x:.10g}" if type(x) is int else f"{x:.4f}")
-                for name, x in (figures | details).items()
-                if x is not None
+                (name, f"{value:.10g}" if type(value) is int else f"{value:.4f}")
+                for name, value in (totals | details).items()
+                if value is not None
             ],
         )
         for fault in faults[:FAULTS_SHOWN]:
@@ -77,7 +78,7 @@ def _attempts(table: Table, rewards: list[Reward], response: str | None, answer:
         try:
             text = "" if value is None else prompt_of(value)[0] if isinstance(value, list) else as_text(value)
             if text is None:
-                raise InputError(f"must hold text, but holds {value!r:.60}.")
+                raise InputError(f"must contain text, but contains {value!r:.60}.")
         except InputError as error:
             raise InputError(f"column {'.'.join(column)!r} {error}", table.place(index)) from None
         attempts.append(Attempt(reader.problem(index), text))

@@ -1,4 +1,4 @@
-"""`ablate data inspect`."""
+"""`ablate data inspect`: shows a sweep's prompts, their lengths, and the starting model's pass rates."""
 
 import json
 import math
@@ -27,30 +27,32 @@ from ablate.tasks.problem import Problem
 if TYPE_CHECKING:
     from ablate.train.inspect_data import Tried
 
-BAR = 40
-MOST_BINS = 17
+BAR_WIDTH = 40
+MAX_BINS = 17
 
 
 def print_inspection(spec: Spec, problems: str, save: Path | None, *, as_json: bool) -> None:
-    """Of the baseline arm, in the first cell."""
+    """Inspect the data of the baseline arm in the first cell."""
     if problems != "all" and not problems.isdecimal():
         raise InputError(f"should be a count or `all`, but is {problems!r}.", Origin("--problems"))
     count = None if problems == "all" else int(problems)
     if save:
         check_writable(save.parent, Origin("--save"))
         if os.path.exists(save) or save.suffix != ".jsonl" or count == 0:
-            raise InputError("give a new file that ends in .jsonl, and --problems above 0.", Origin("--save"))
+            raise InputError("name a new file that ends in .jsonl, and set --problems above 0.", Origin("--save"))
     setup = SetupBuilder(spec, bool(machine.gpus())).setup(spec.baseline, *spec.cells[0])
     if save and setup.config.data.train.task:
         raise InputError(
-            "a generated task has its own check, which a file would lose. Vary its `size`.", Origin("--save")
+            "a generated task cannot be saved, because the file would lack the task's answer checker. To change its "
+            "difficulty, change its `size`.",
+            Origin("--save"),
         )
     with redirect_stdout(sys.stderr):
-        found = _inspect(setup, count, save)
+        inspection = _inspect(setup, count, save)
     if as_json:
-        say_json(found)
+        say_json(inspection)
     else:
-        _print(found, len(spec.cells))
+        _print(inspection, len(spec.cells))
 
 
 def _inspect(setup: Setup, count: int | None, save: Path | None) -> dict[str, Any]:
@@ -66,31 +68,33 @@ def _inspect(setup: Setup, count: int | None, save: Path | None) -> dict[str, An
     folder = Path(model_source.fetch(setup.model, weights=count != 0).folder)
     preflight.preflight(config, folder, setup.dataset)
     tokenizer = Tokenizer(folder, config)
-    parts = inspect_data.describe(setup.dataset, tokenizer)
-    found = {
+    data_sets = inspect_data.describe(setup.dataset, tokenizer)
+    inspection = {
         "model": config.model.path,
         "cell": setup.cell,
         "notes": list(setup.dataset.notes),
         "prompt_limit": tokenizer.prompt_limit if math.isfinite(tokenizer.prompt_limit) else None,
         "overlong": setup.config.data.overlong,
-        "sets": [vars(part) for part in parts],
+        "sets": [vars(data_set) for data_set in data_sets],
         "sampled": None,
     }
     if count == 0:
-        return found
+        return inspection
     try:
-        tried = inspect_data.try_out(config, folder, setup.dataset, tokenizer, count)
+        sampled = inspect_data.try_out(config, folder, setup.dataset, tokenizer, count)
     except RewardError as error:
         raise InputError(str(error)) from None
     if save:
-        rows = (_row(problem, fmean(scores)) for problem, scores in zip(tried.problems, tried.accuracies, strict=True))
+        rows = (
+            _row(problem, fmean(scores)) for problem, scores in zip(sampled.problems, sampled.accuracies, strict=True)
+        )
         save.parent.mkdir(parents=True, exist_ok=True)
         files.write_atomically(save, "".join(json.dumps(row, default=str) + "\n" for row in rows).encode())
-    return found | {"sampled": _summary(tried)}
+    return inspection | {"sampled": _summary(sampled)}
 
 
 def _for_one_process(config: RunConfig) -> RunConfig:
-    """Overlong prompts are counted and left out, where a run would refuse them."""
+    """Adapt the config to a single process. Overlong prompts that a run would reject are counted and left out."""
     content = config.model_dump()
     content["train"] |= {"ranks": 1, "offload": False, "threads": machine.cores()}
     content["rollout"]["tensor_parallel"] = 1
@@ -102,48 +106,52 @@ def _row(problem: Problem, rate: float) -> dict[str, Any]:
     return problem.row | {"pass_rate": rate, "fail_rate": 1 - rate}
 
 
-def _summary(tried: "Tried") -> dict[str, Any]:
-    rates, size = np.mean(tried.accuracies, 1), len(tried.scores[0])
-    if np.isin(tried.accuracies, (0, 1)).all() and size < MOST_BINS:
-        histogram = {f"{right}/{size}": int((np.rint(rates * size) == right).sum()) for right in range(size + 1)}
+def _summary(sampled: "Tried") -> dict[str, Any]:
+    rates, group_size = np.mean(sampled.accuracies, 1), len(sampled.scores[0])
+    if np.isin(sampled.accuracies, (0, 1)).all() and group_size < MAX_BINS:
+        histogram = {
+            f"{correct}/{group_size}": int((np.rint(rates * group_size) == correct).sum())
+            for correct in range(group_size + 1)
+        }
     else:
         counts, edges = np.histogram(rates, 10)
         histogram = {f"from {edge:.4g}": int(count) for edge, count in zip(edges, counts, strict=False)}
     return {
         "problems": len(rates),
-        "group_size": size,
+        "group_size": group_size,
         "pass_rate": float(rates.mean()),
         "histogram": histogram,
-        "no_signal": fmean(len(set(scores)) == 1 for scores in tried.scores),
-        "length": fmean(tried.lengths),
-        "truncated": fmean(tried.truncated),
-        "faults": len(tried.faults),
-        "first_fault": next(iter(tried.faults), None),
+        "no_signal": fmean(len(set(scores)) == 1 for scores in sampled.scores),
+        "length": fmean(sampled.lengths),
+        "truncated": fmean(sampled.truncated),
+        "faults": len(sampled.faults),
+        "first_fault": next(iter(sampled.faults), None),
     }
 
 
-def _print(found: dict[str, Any], cells: int) -> None:
-    others = f", the first of {cells} cells ({cell_label(found['cell'])}). Choose with across.KEY=VALUE" * (cells > 1)
-    say(f"{found['model']}{others}.")
-    for note in found["notes"]:
+def _print(inspection: dict[str, Any], cell_count: int) -> None:
+    say(f"Model: {inspection['model']}")
+    if cell_count > 1:
+        say(f"Cell: {cell_label(inspection['cell'])}, the first of {cell_count}. Choose another with across.KEY=VALUE.")
+    for note in inspection["notes"]:
         say(note)
-    for part in found["sets"]:
-        for prompt in part["prompts"][: 2 if part["name"] == "train" else 1]:
-            say(f"\nA prompt of {part['name']}, as the model sees it:\n  " + prompt.replace("\n", "\n  "))
+    for data_set in inspection["sets"]:
+        for prompt in data_set["prompts"][: 2 if data_set["name"] == "train" else 1]:
+            say(f"\nA prompt from the {data_set['name']} set, as the model sees it:\n  " + prompt.replace("\n", "\n  "))
     say()
     columns = ("name", "problems", "median_tokens", "longest_tokens", "overlong")
-    headings = ["Set", "Problems", "Median tokens", "Longest", f"Over {found['prompt_limit'] or 'the limit'}"]
-    say_table(headings, ([str(part[column]) for column in columns] for part in found["sets"]))
-    if found["overlong"] == "refuse" and any(part["overlong"] for part in found["sets"]):
-        say("A run would refuse the overlong prompts. Set data.overlong to filter or cut them.")
-    if not (sampled := found["sampled"]):
+    headings = ["Set", "Problems", "Median tokens", "Max tokens", f"Over {inspection['prompt_limit'] or 'the limit'}"]
+    say_table(headings, ([str(data_set[column]) for column in columns] for data_set in inspection["sets"]))
+    if inspection["overlong"] == "refuse" and any(data_set["overlong"] for data_set in inspection["sets"]):
+        say("A run would stop with an error on the overlong prompts. Set data.overlong to filter or truncate them.")
+    if not (sampled := inspection["sampled"]):
         return
     say(f"\nPass rates of {sampled['problems']} training problems, from {sampled['group_size']} responses each:")
     tallest, width = max(sampled["histogram"].values()), max(map(len, sampled["histogram"]))
     for label, count in sampled["histogram"].items():
-        say(f"  {label:>{width}} {count:6} {'#' * math.ceil(BAR * count / tallest)}".rstrip())
-    say(f"The mean is {sampled['pass_rate']:.3f}.")
-    say(f"{sampled['no_signal']:.0%} of the groups have equal rewards, and give no signal.")
-    say(f"Responses have {sampled['length']:.0f} tokens on average, and {sampled['truncated']:.0%} are cut off.")
+        say(f"  {label:>{width}} {count:6} {'#' * math.ceil(BAR_WIDTH * count / tallest)}".rstrip())
+    say(f"The mean pass rate is {sampled['pass_rate']:.3f}.")
+    say(f"{sampled['no_signal']:.0%} of the groups give no learning signal: all their rewards are equal.")
+    say(f"Responses have {sampled['length']:.0f} tokens on average, and {sampled['truncated']:.0%} are truncated.")
     if sampled["faults"]:
-        say(f"{sampled['faults']} responses could not be scored. The first: {sampled['first_fault']}")
+        say(f"{sampled['faults']} responses could not be scored. The first error: {sampled['first_fault']}")

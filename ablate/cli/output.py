@@ -1,4 +1,4 @@
-"""Results on standard output."""
+"""Prints results to standard output."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -20,13 +20,13 @@ def say_json(content: Mapping[str, Any]) -> None:
 
 
 def say_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """A column that is empty in every row is left out."""
+    """Print a table. A column that is empty in every row is left out."""
     rows = list(rows)
     columns = [index for index in range(len(headings)) if any(row[index] for row in rows)]
     table = Table(box=None, pad_edge=False)
     for index in columns:
         table.add_column(Text(printable(headings[index])), overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable(row[index])) for index in columns))  # As Text, [brackets] are not markup.
+        table.add_row(*(Text(printable(row[index])) for index in columns))  # Text stops rich parsing [markup].
     console = Console()
     (console if console.is_terminal else Console(width=10_000)).print(table)

@@ -21,35 +21,37 @@ SCHEMA_FILE = "ablate.schema.json"
 HUB_DATA = re.compile(r"[\w-]+/[\w.-]+(?<!\.)")
 FILE_SUFFIX = re.compile(r"\.[A-Za-z]+$")
 
-# Each commented setting is one line, and is valid alone and with all the others.
+# Each commented-out setting must fit on one line, and be valid both alone and together with all the others.
 STARTER = """\
 # yaml-language-server: $schema={schema}
-# To use a commented setting, remove its "# ". Any setting also works on the command line, as in train.steps=20.
+# To enable a commented-out setting, remove its "# ". You can also override any setting on the command line,
+# for example with train.steps=20.
 question: Does token-level loss help?
 
 {setting}
-# The first arm is the baseline. `ablate tricks` lists the tricks and the recipes.
+# The variants to compare. The first arm is the baseline. Run `ablate tricks` to list the tricks and recipes.
 arms:
   sequence_level: {{}}
   token_level: {{tricks: [token_level_loss]}}
   # clip_higher: {{tricks: [clip_higher: {{high: 0.28}}]}}
   # lite_ppo: {{recipe: lite_ppo}}
 
-# The baseline again on other seeds, which shows the noise floor.
+# Also run the baseline with different seeds, to show how large an effect noise alone can produce.
 # controls: [noise]
-# Compare the arms under each of these.
+# Compare the arms separately for each of these values.
 # across: {across}
 
-# Runs of each arm. With fewer than 5, few verdicts are conclusive.
+# The number of runs per arm. With fewer than 5, most verdicts are inconclusive.
 seeds: 5
-# A smaller difference in accuracy does not matter. Choose it before you see results.
+# The smallest difference in accuracy that matters to you. Choose it before you see any results.
 margin: 0.05
 """
-LAB = """\
-# Tiny models that ship with ablate, on a generated puzzle. For your own, see `ablate init --help`.
+LAB_SETTINGS = """\
+# Train the tiny models that ship with ablate on a generated puzzle. To use your own model and data,
+# see `ablate init --help`.
 profile: lab
 
-# Settings for every arm.
+# Settings shared by all arms.
 base:
   tricks: [group_mean, group_std]
   # difficulty: easy
@@ -58,29 +60,29 @@ base:
   # data.eval: [{task: puzzle, size: 4}, {task: puzzle, size: 5}]
   # Train on a weighted sum of rewards.
   # rewards: [task, format: {regex: '[0-9]', weight: 0.1}]
-  # Train adapters in place of all the weights.
+  # Train LoRA adapters instead of all the weights.
   # lora: {rank: 8, alpha: 16}
 """
-OWN = """\
-# This profile sets nothing, so a key that is not here has its default.
+OWN_PROFILE_SETTINGS = """\
+# This profile sets nothing, so any key that is not in this file has its default value.
 profile: own
 
-# Settings for every arm.
+# Settings shared by all arms.
 base:
-  # A hub name or a folder.
+  # A Hugging Face model name, or a local folder.
   {model}
-  # A file, a glob, a folder or {{hub: NAME}}. verl's and TRL's columns are found without being named.
+  # A file, a glob, a folder or {{hub: NAME}}. The column names that verl and TRL use are detected automatically.
   {data}
   # data.train.question: question
   # data.train.answer: answer
-  # Without evaluation sets, some of the training problems are held out. With several, the score is their mean.
+  # If you list no evaluation sets, some training problems are held out. If you list several, the score is their mean.
   # data.eval: [{{path: test.jsonl, name: test}}, {{path: harder.jsonl, name: harder}}]
   # data.system: 'Reason step by step, and put your final answer in \\boxed{{}}.'
-  # Leave out the prompts that are too long.
+  # Drop prompts that are too long.
   # data: {{max_prompt_tokens: 1024, overlong: filter}}
 
   tricks: [group_mean, group_std]
-  # The reward is the maths grader, unless you list others. FILE.py:FUNCTION is your own.
+  # The default reward is the maths grader. To use your own reward function, list it as FILE.py:FUNCTION.
   # rewards: [math, format: {{weight: 0.1}}, reward.py:compute_score]
 
   rollout.prompts: 16
@@ -88,9 +90,9 @@ base:
   rollout.max_tokens: 512
   train.steps: 100
   train.lr: 1e-6
-  # Train adapters in place of all the weights. They usually need a higher train.lr.
+  # Train LoRA adapters instead of all the weights. They usually need a higher train.lr.
   # lora: {{rank: 16, alpha: 32}}
-  # Sample with vLLM, and share each run among several GPUs.
+  # Sample with vLLM, and train each run on several GPUs.
   # rollout.engine: vllm
   # train.ranks: 2
 """
@@ -102,36 +104,42 @@ def print_schema() -> None:
 
 def write_starter(file: Path, model: str | None, data: str | None) -> None:
     if file.suffix not in (".yaml", ".yml"):
-        raise InputError(f"{file} should end in .yaml. It is the sweep to write; your data goes after --data.")
+        raise InputError(
+            f"{file} should end in .yaml. This argument is the sweep file to create. Your data goes after --data."
+        )
     folder_name(file.stem)
     sweep, schema = _starter(file.parent, model, data), _schema_text()
     file.parent.mkdir(parents=True, exist_ok=True)
     if not _create(file, sweep):
-        raise InputError(f"{file} exists, and is left as it is. Name another file, as in `ablate init second.yaml`.")
-    beside = file.with_name(SCHEMA_FILE)
-    if _create(beside, schema):
-        tell(f"Wrote {beside}, which gives your editor completion.")
-    elif not beside.is_file() or beside.read_bytes() != schema.encode():
-        tell(f"{beside} is not this version's schema, and is left as it is. `ablate schema` prints the current one.")
-    unset = [key for key, given in (("model.path", model), ("data.train", data)) if given is None]
-    first = f"Set {unset[0]} in it, and then:" if len(unset) == 1 else "Next:"
+        raise InputError(
+            f"{file} already exists and was not changed. Choose another name, as in `ablate init second.yaml`."
+        )
+    schema_path = file.with_name(SCHEMA_FILE)
+    if _create(schema_path, schema):
+        tell(f"Wrote {schema_path}, which enables autocompletion in your editor.")
+    elif not schema_path.is_file() or schema_path.read_bytes() != schema.encode():
+        tell(
+            f"{schema_path} differs from this version's schema and was not changed. `ablate schema` prints the new one."
+        )
+    unset = [key for key, value in (("model.path", model), ("data.train", data)) if value is None]
+    lead_in = f"Set {unset[0]} in that file, and then run:" if len(unset) == 1 else "Next:"
     name = shlex.quote(str(file))
     steps = {
-        "data inspect": "the prompts, and how often the starting model solves them",
-        "plan": "what would run, and what it would cost",
-        "run": "the runs, the verdict and the report",
+        "data inspect": "show the prompts, and how often the starting model solves them",
+        "plan": "show what would run, and its estimated cost",
+        "run": "train the runs and write the report",
     }
-    lines = [f"  {f'ablate {command} {name}':{len(name) + 21}} # {shows}" for command, shows in steps.items()]
-    print(printable("\n".join([f"Wrote {file}. {first}", *lines])))
+    lines = [f"  {f'ablate {command} {name}':{len(name) + 21}} # {purpose}" for command, purpose in steps.items()]
+    print(printable("\n".join([f"Wrote {file}. {lead_in}", *lines])))
 
 
 def _starter(folder: Path, model: str | None, data: str | None) -> str:
     if model is None and data is None:
-        return STARTER.format(schema=SCHEMA_FILE, setting=LAB, across="{kind: [base, aligned]}")
+        return STARTER.format(schema=SCHEMA_FILE, setting=LAB_SETTINGS, across="{kind: [base, aligned]}")
     if "" in (model, data):
-        raise InputError("this is empty.", Origin("--model" if model == "" else "--data"))
-    # What was not given stays unset, so that nothing runs on a model or on data that the user did not choose.
-    setting = OWN.format(
+        raise InputError("the value is empty.", Origin("--model" if model == "" else "--data"))
+    # An omitted flag leaves its key unset, so that nothing runs on a model or data that the user did not choose.
+    setting = OWN_PROFILE_SETTINGS.format(
         model=f"model.path: {_model(model, folder)}" if model else "# model.path: Qwen/Qwen2.5-0.5B-Instruct",
         data=f"data.train: {_source(data, folder)}" if data else "# data.train: train.jsonl",
     )
@@ -140,7 +148,7 @@ def _starter(folder: Path, model: str | None, data: str | None) -> str:
 
 def _model(name: str, folder: Path) -> str:
     if os.path.isdir(path := os.path.expanduser(name)):
-        return _quoted(_seen_from(folder, name))
+        return _quoted(_relative_to(folder, name))
     if os.path.exists(path) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise InputError(missing_path("model folder", Path(name)), Origin("--model"))
     return _quoted(name)
@@ -148,19 +156,19 @@ def _model(name: str, folder: Path) -> str:
 
 def _source(name: str, folder: Path) -> str:
     if HUB_DATA.fullmatch(name) and not FILE_SUFFIX.search(name) and not os.path.exists(name.partition("/")[0]):
-        tell(f"There is no file {name}, so it is taken for a data set on the hub.")
+        tell(f"There is no file {name}, so it is treated as the name of a Hugging Face dataset.")
         return f"{{hub: {_quoted(name)}}}"
-    data_paths(Node(name, Origin("--data"), name), Path())  # Refuses a name that matches no file.
-    return _quoted(_seen_from(folder, name))
+    data_paths(Node(name, Origin("--data"), name), Path())  # Raises an error if the name matches no file.
+    return _quoted(_relative_to(folder, name))
 
 
-def _seen_from(folder: Path, name: str) -> str:
-    """A path or a glob that is relative to the working folder, as a file in `folder` must write it."""
+def _relative_to(folder: Path, name: str) -> str:
+    """Rewrite a path or glob that is relative to the working directory so that it is relative to `folder`."""
     if Path(os.path.expanduser(name)).is_absolute():
         return name
-    # Links are resolved, because `..` leads out of a link's target.
-    back = os.path.relpath(Path.cwd(), folder.resolve())
-    return str(Path(back if os.path.exists(name) else glob.escape(back), name))
+    # Resolve symlinks, because `..` refers to the parent of a link's target.
+    path_to_cwd = os.path.relpath(Path.cwd(), folder.resolve())
+    return str(Path(path_to_cwd if os.path.exists(name) else glob.escape(path_to_cwd), name))
 
 
 def _quoted(text: str) -> str:
@@ -172,7 +180,7 @@ def _schema_text() -> str:
 
 
 def _create(path: Path, text: str) -> bool:
-    """Whether the name was free."""
+    """Write the file unless it already exists. Return whether it was written."""
     try:
         with path.open("x", encoding="utf-8", newline="\n") as file:
             file.write(text)

@@ -1,4 +1,4 @@
-"""`ablate ui`: MLflow's own server, on loopback."""
+"""`ablate ui`: starts MLflow's server on the loopback interface."""
 
 import os
 import socket
@@ -17,17 +17,17 @@ SERVER_SETTINGS = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_
 def serve(out: Path, port: int) -> None:
     store = users_tracking_uri()
     if store and store.startswith(("http://", "https://", "databricks")):
-        tell(f"MLFLOW_TRACKING_URI names a server that has its own pages: {store.rpartition('@')[2]}")
+        tell(f"MLFLOW_TRACKING_URI points to a server that has its own UI. Open it instead: {store.rpartition('@')[2]}")
         return
     if store is None:
         if not (out / DATABASE).is_file():
-            raise InputError(f"there is no {out / DATABASE}. Use `ablate run` first, or give --out.")
+            raise InputError(f"there is no {out / DATABASE}. Use `ablate run` first, or set --out.")
         os.chdir(out)
     try:
         socket.create_server((HOST, port)).close()
     except OSError:
-        raise InputError(f"port {port} is not free. Choose another.", Origin("--port")) from None
-    tell(f"MLflow will be at http://{HOST}:{port} in a few seconds. Ctrl-C stops it.")
+        raise InputError(f"port {port} is not available. Choose another port.", Origin("--port")) from None
+    tell(f"The MLflow UI will be at http://{HOST}:{port} in a few seconds. Press Ctrl-C to stop it.")
     options = ["--backend-store-uri", store or f"sqlite:///{DATABASE}", "--host", HOST, "--port", str(port)]
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--workers", "1", *options]
     os.execve(sys.executable, command, {**SERVER_SETTINGS, **os.environ})

@@ -1,4 +1,4 @@
-"""What `ablate run` and `ablate report` print."""
+"""Prints the results of `ablate run` and `ablate report`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def print_verdicts(sweeps: list[Findings], out: Path, *, as_json: bool) -> None:
     if not as_json:
         for findings in sweeps:
-            _print_one(findings, out)
+            _print_sweep(findings, out)
         if len(sweeps) > 1:
             say(f"Index: {out / INDEX_HTML}")
         if claims := [claim for findings in sweeps for claim in findings.claims]:
@@ -38,7 +38,7 @@ def print_claims(claims: list[CheckedClaim], page: Path) -> None:
     say(f"\nClaims: {page}")
 
 
-def _print_one(findings: Findings, out: Path) -> None:
+def _print_sweep(findings: Findings, out: Path) -> None:
     from ablate.reports import wording
 
     manifest = findings.manifest
@@ -46,29 +46,31 @@ def _print_one(findings: Findings, out: Path) -> None:
     say(f"\n{manifest.question or manifest.name}")
     margin = f", margin {manifest.criterion.margin}" if manifest.criterion.margin else ""
     counts = ", ".join(f"{count} {status}" for status, count in statuses.items())
-    say(f"{manifest.criterion.metric} against {manifest.against()}{margin}. Runs: {counts}.\n")
+    say(f"Effect on {manifest.criterion.metric}, compared with {manifest.against()}{margin}. Runs: {counts}.\n")
     notes = [*manifest.notes, *(f"Trap in {trap}" for trap in findings.traps)]
     for search in manifest.searches:
         settings = " ".join(f"{key}={show(value)}" for key, value in search.trials[search.best].settings.items())
-        notes.append(f"{label_in(search.arm, search.cell)} has the settings of trial {search.best}: {settings}")
-    for each in findings.comparisons:
-        if caveats := wording.caveats(each, manifest.criterion):
-            notes.append(f"{label_in(each.arm, each.cell)}. {' '.join(caveats)}")
-    if notes := notes + wording.further(findings):
+        notes.append(
+            f"{label_in(search.arm, search.cell)} uses the settings of the best trial ({search.best}): {settings}"
+        )
+    for comparison in findings.comparisons:
+        if caveats := wording.caveats(comparison, manifest.criterion):
+            notes.append(f"{label_in(comparison.arm, comparison.cell)}: {' '.join(caveats)}")
+    if notes := notes + wording.main_effects_and_interactions(findings):
         say("\n".join(notes) + "\n")
     if findings.comparisons:
         say_table(
             ("cell", "arm", "seeds", "effect", "95% interval", "verdict"),
             (
                 (
-                    cell_label(each.cell),
-                    each.arm,
-                    f"{each.n} v {each.n_baseline}",
-                    wording.number(each.effect, signed=True),
-                    wording.interval(each),
-                    wording.label(each),
+                    cell_label(comparison.cell),
+                    comparison.arm,
+                    f"{comparison.n} vs {comparison.n_baseline}",
+                    wording.number(comparison.effect, signed=True),
+                    wording.interval(comparison),
+                    wording.label(comparison),
                 )
-                for each in findings.comparisons
+                for comparison in findings.comparisons
             ),
         )
         say()

@@ -1,4 +1,4 @@
-"""What `ablate import-verl` prints."""
+"""Prints the result of `ablate import-verl`."""
 
 from ablate.cli.output import say, say_json
 from ablate.terminal import tell

@@ -107,7 +107,7 @@ def test_hub_names_and_absolute_paths_are_kept(tmp_path):
 def test_no_file_is_overwritten(capsys):
     schema = write(Path(SCHEMA_FILE), "mine")
     write_starter(SWEEP, None, None)
-    assert "left as it is" in capsys.readouterr().err
+    assert "was not changed" in capsys.readouterr().err
     write(SWEEP, "mine too")
     with pytest.raises(InputError, match="exists"):
         write_starter(SWEEP, None, None)
@@ -117,11 +117,11 @@ def test_no_file_is_overwritten(capsys):
 @pytest.mark.parametrize(
     ("file", "model", "data", "message"),
     [
-        ("train.jsonl", None, None, "goes after --data"),
+        ("train.jsonl", None, None, "Your data goes after --data"),
         ("store.yaml", None, None, "cannot name the sweep's folder"),
         ("new/sweep.yaml", MODEL, "data/train.jsonl", "--data: there is no file"),
         ("new/sweep.yaml", "./model", None, "--model: there is no model folder"),
-        ("sweep.yaml", "", None, "--model: this is empty"),
+        ("sweep.yaml", "", None, "--model: the value is empty"),
     ],
 )
 def test_bad_arguments_write_nothing(tmp_path, file, model, data, message):

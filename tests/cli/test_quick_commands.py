@@ -46,7 +46,7 @@ def test_the_training_path_imports_no_tracking_or_plotting():
         (["run", "clip_higher", "rollout.engine=vllm"], "Install the `vllm` extra"),
         (["run", "clip_higher", "--ray", "local"], "an address is auto"),
         (["run", "clip_higher", "--max-hours", "0"], "must be more than 0"),
-        (["export", "abc", "to"], "no run can be meant by 'abc'"),
+        (["export", "abc", "to"], "no run id starts with 'abc'"),
         (["tricks", "dappo"], "Did you mean 'dapo'"),
         (["report"], "there is no sweep in runs"),
         (["status", "absent"], "unknown sweep 'absent'"),

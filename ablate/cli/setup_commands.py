@@ -1,0 +1,109 @@
+"""The commands that help to set up a sweep: its file, tricks, rewards and models. commands.py registers them."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ablate.cli import RUN_FAILED
+from ablate.cli.options import DEFAULT_OUT, Json
+from ablate.errors import InputError, Origin, unknown
+from ablate.terminal import tell
+
+
+def tricks(
+    name: Annotated[
+        str | None, typer.Argument(help="The trick or recipe to describe. By default, list them all.")
+    ] = None,
+    plugin: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Include the tricks defined in this file. Repeatable.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List the tricks and recipes, or describe one."""
+    from ablate.cli.catalogue import print_catalogue
+    from ablate.spec.spec import load_catalogue
+    from ablate.spec.yaml_nodes import Node
+
+    files = [Node(path, Origin("--plugin"), path) for path in plugin or ()]
+    print_catalogue(load_catalogue(files, Path()), name, as_json=as_json)
+
+
+def grade(
+    file: Annotated[Path, typer.Argument(help="A data file with `response` and `ground_truth` columns.")],
+    reward: Annotated[
+        list[str] | None,
+        typer.Option(metavar="R", help="A reward, such as math (the default), exact or FILE.py:FUNCTION. Repeatable."),
+    ] = None,
+    response: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column that holds the response. Detected by default.")
+    ] = None,
+    answer: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="The column that holds the reference answer. Detected by default."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Test rewards on saved responses."""
+    from ablate.cli.grading import print_grades
+
+    if not print_grades(file, reward or ["math"], response, answer, as_json=as_json):
+        raise typer.Exit(RUN_FAILED)
+
+
+def import_verl(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CONFIG] [KEY=VALUE...]", help="A verl config file, verl overrides, or both."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Convert a verl config to a sweep and print it."""
+    from ablate.cli.verl import print_import
+
+    print_import(arguments or [], as_json=as_json)
+
+
+def init(
+    file: Annotated[Path, typer.Argument(help="The sweep file to create.")] = Path("sweep.yaml"),
+    model: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Your model: a Hugging Face name or a local folder.")
+    ] = None,
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Your training data: a file, glob, folder or Hugging Face dataset."),
+    ] = None,
+) -> None:
+    """Write a commented starter sweep and its JSON Schema."""
+    from ablate.cli.starter import write_starter
+
+    write_starter(file, model, data)
+
+
+def schema() -> None:
+    """Print the JSON Schema of a sweep file."""
+    from ablate.cli.starter import print_schema
+
+    print_schema()
+
+
+def build(
+    families: Annotated[
+        list[str] | None, typer.Argument(help="Model families, such as qwen3-small. By default, all four.")
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to save the models in.")] = DEFAULT_OUT
+    / "lab-models",
+) -> None:
+    """Retrain the lab's models from scratch."""
+    from ablate import lab
+
+    for family in families or ():
+        if family not in lab.FAMILIES:
+            raise InputError(unknown("family", family, lab.FAMILIES))
+    out.mkdir(parents=True, exist_ok=True)
+    from ablate.lab.build import build_family
+
+    for family in families or lab.FAMILIES:
+        tell(f"Training {family}: first the base model, then the aligned model.")
+        build_family(family, out)
+    print(out)

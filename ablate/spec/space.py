@@ -34,6 +34,9 @@ class SearchRange(Value):
             raise ValueError("low must be less than high, and above 0 on a log scale.")
         return self
 
+    def __repr_name__(self) -> str:
+        return "Range"  # The repr is hashed into the names of stored Optuna studies.
+
 
 @dataclass(frozen=True)
 class Space:

@@ -22,8 +22,9 @@ from ablate.planning.plan import make_plan
 from ablate.records.manifest import load_manifest
 from ablate.records.run_folder import RunFolder
 from ablate.spec.spec import load_spec
+from ablate.sweep.search import Searcher
 from ablate.sweep.stages import Stages
-from support import cli, numbers, stored_runs
+from support import cli, numbers, stored_runs, write
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 FINISHED = ("finished", "own_code", "search")
@@ -144,6 +145,26 @@ def test_every_released_trick_recipe_and_reward_keeps_its_run_id(release):
     """Users lose their cache when this fails. That is right only if the released results were wrong."""
     plan = make_plan(load_spec(str(release.home / "catalogue.yaml")))
     assert {variant.arm: run_id for variant, _, run_id in plan.manifest.runs()} == release.expected["ids"]
+
+
+@pytest.mark.parametrize(
+    ("sweep", "names"),
+    [
+        (
+            "search: {trials: 4, space: {train.lr: {low: 1e-4, high: 1e-3, log: true},\n"
+            "  tricks.clip_higher.high: {low: 0.2, high: 0.4}, tricks.kl_loss: [true, false]}}",
+            ["winner e5017c4f8989e89b"],
+        ),
+        ("search: {space: {recipe: [grpo, dapo, ppo], tricks: [overlong_filter, null]}}", ["winner fa5b7c46e84d4e16"]),
+        (
+            "arms: {a: {}, b: {recipe: grpo}}\ntune: {trials: 2, space: {train.lr: {low: 1e-4, high: 1e-3}}}",
+            ["a 37c6ec9ceeebdd5c", "b c8ab4881f18db5fa"],
+        ),
+    ],
+)
+def test_optuna_studies_keep_the_names_that_0_1_0_gave_them(tmp_path, sweep, names):
+    searcher = Searcher(load_spec(str(write(tmp_path / "s.yaml", sweep))), tmp_path, has_gpus=False)
+    assert [subject.name for subject in searcher._subjects] == names
 
 
 def test_a_program_and_a_plug_in_written_for_the_release_still_run(release):

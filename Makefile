@@ -65,7 +65,7 @@ endef
 .venv-peers/.installed: $(INSTALLED)
 	$(layered)
 	$(@D)/bin/pip install $(PIP_FLAGS) --constraint constraints.txt trl
-	$(@D)/bin/pip install $(PIP_FLAGS) --no-deps --constraint constraints.txt verl tensordict omegaconf hydra-core \
+	$(@D)/bin/pip install $(PIP_FLAGS) --no-deps --constraint constraints.txt verl tensordict hydra-core \
 		codetiming pyvers orjson importlib_metadata antlr4-python3-runtime==4.9.3
 	touch $@
 

@@ -1,31 +1,38 @@
-"""Read a user's text file as editors on any system save it."""
+"""Reads a user's text file, however their editor or spreadsheet saved it."""
 
-import codecs
+import math
+import re
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from ablate.errors import InputError, Origin
 
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-ENCODINGS_BY_MARK = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+# Accents, Greek, punctuation, maths, the BOM and emoji. Real cp1252 text almost never contains their UTF-8 bytes.
+COMMON_NON_ASCII = re.compile("[\xa0-\xff\u0370-\u03ff\u2000-\u2bff\ufeff\U0001f000-\U0001ffff]")
 
 
-def read_text(path: Path, otherwise: str | None = None) -> str:
-    """The file's text, with no byte-order mark and with \\n as its line end. `otherwise` is a second encoding."""
+def read_text(path: Path, *, allow_cp1252: bool = False) -> str:
+    """The file's text, without a byte-order mark and with \\n line endings."""
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
-    encoding = next((name for marks, name in ENCODINGS_BY_MARK if raw.startswith(marks)), "utf-8-sig")
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        if otherwise is None:
-            line = raw.count(b"\n", 0, error.start) + 1
-            raise InputError("this is not UTF-8 text. Save the file as UTF-8.", Origin(str(path), line)) from None
-        text = raw.decode(otherwise, "backslashreplace")
-    if "\0" in text:
-        raise InputError("this is not UTF-8 text. Save the file as UTF-8.", Origin(str(path)))
+    encodings = ["utf_8", "utf_16", "utf_32", *(["cp1252"] if allow_cp1252 else [])]
+    # These options take the first encoding that is valid. The defaults judge by content, and garble some UTF-8 maths.
+    match = from_bytes(
+        raw, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
+    ).best()
+    if match is None or (match.encoding == "cp1252" and _is_damaged_utf8(raw)):
+        line = raw.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+        raise InputError("this line is not valid UTF-8. Fix it, or save the file as UTF-8.", Origin(str(path), line))
+    if "\0" in (text := str(match)):
+        message = "this file is binary, or is UTF-16 without a byte-order mark. Save it as UTF-8 text."
+        raise InputError(message, Origin(str(path)))
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _is_damaged_utf8(raw: bytes) -> bool:
+    """Almost any bytes are valid cp1252, so a UTF-8 file with a stray byte would otherwise be silently garbled."""
+    valid = re.sub(r"[\0-\x7f]+", "", raw.decode(errors="ignore"))
+    return bool(COMMON_NON_ASCII.search(valid)) or len(valid) > raw.decode(errors="replace").count("\ufffd")

@@ -15,7 +15,7 @@ from ablate.tables.table import Column, clean, folded, inside
 from ablate.text_files import read_text
 
 DELIMITERS = ",;\t|"
-ROWS_BEFORE_HEADER = 50
+MAX_LINES_ABOVE_HEADER = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,10 +59,12 @@ class TextTable:
 
 def read_text_table(path: Path, expected: Sequence[str]) -> TextTable:
     is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    text = read_text(path, otherwise=None if is_json else "cp1252")
+    text = read_text(path, allow_cp1252=not is_json)
     if is_json or text.lstrip().startswith("{"):
-        return TextTable(_json(path, text), None)
-    return TextTable(*_csv(path, text, set(map(folded, expected))))
+        return TextTable(_read_json(path, text), None)
+    # For a name such as `meta.text`, the header may have only the struct column `meta`.
+    names = {folded(part) for name in expected for part in (name, name.partition(".")[0]) if part}
+    return _read_csv(path, text, names)
 
 
 def _narrowest(texts: list[str]) -> type:
@@ -79,7 +81,7 @@ def _reads_back(kind: type, text: str) -> bool:
         return False
 
 
-def _json(path: Path, text: str) -> list[Row]:
+def _read_json(path: Path, text: str) -> list[Row]:
     def parse(source: str, line: int) -> Any:
         try:
             return json.loads(source)
@@ -103,36 +105,44 @@ def _json(path: Path, text: str) -> list[Row]:
     return rows
 
 
-def _csv(path: Path, text: str, expected: set[str]) -> tuple[list[Row], str]:
-    """The rows and the delimiter."""
+def _find_header(text: str, expected: set[str]) -> tuple[int, str]:
+    """The number of lines above the header, and the delimiter: the pair that gives the most `expected` columns.
+
+    Dialect sniffers cannot do this. They do not skip title rows, and the punctuation in maths and code misleads them.
+    """
+    best_score, best = (0, 0), (0, ",")
+    for index, line in enumerate(text.split("\n", MAX_LINES_ABOVE_HEADER)[:MAX_LINES_ABOVE_HEADER]):
+        for delimiter in DELIMITERS:
+            fields = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+            if (score := (len(expected.intersection(map(folded, fields))), sum(map(bool, fields)))) > best_score:
+                best_score, best = score, (index, delimiter)
+        if best_score[0] and line.count('"') % 2:
+            break  # The next lines are inside a quoted field, which may itself contain a table.
+    return best
+
+
+def _read_csv(path: Path, text: str, expected: set[str]) -> TextTable:
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    top = text.split("\n", ROWS_BEFORE_HEADER)[:ROWS_BEFORE_HEADER]
-    candidates = [
-        (len(expected.intersection(map(folded, fields))), sum(map(bool, fields)), -line, delimiter)
-        for line, source in enumerate(top)
-        for delimiter in DELIMITERS
-        for fields in csv.reader([source[:100_000]], delimiter=delimiter, skipinitialspace=True)
-    ]
-    *_, above, delimiter = max(candidates, key=lambda each: each[:3], default=(0, 0, 0, ","))
-    body = io.StringIO(text.split("\n", -above)[-1])
+    skipped, delimiter = _find_header(text, expected)
+    body = io.StringIO(text.split("\n", skipped)[-1])
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = []
     try:
         header = list(map(clean, next(reader, [])))
         if repeated := [name for name in header if name and header.count(name) > 1]:
-            raise InputError(f"two columns are called {repeated[0]!r}.", Origin(str(path), 1 - above))
+            raise InputError(f"two columns are called {repeated[0]!r}.", Origin(str(path), skipped + 1))
         width = max((index + 1 for index, name in enumerate(header) if name), default=0)
         for fields in reader:
-            place = Origin(str(path), reader.line_num - above)
+            place = Origin(str(path), skipped + reader.line_num)
             if any(map(clean, fields[width:])):
                 raise InputError(
                     f"this row has more fields than the header. Is there an unquoted {delimiter!r}?", place
                 )
-            if list(map(clean, fields)) != header:  # Files that were joined repeat it.
+            if list(map(clean, fields)) != header:  # Concatenated files repeat the header.
                 rows.append(Row(place, {name: field for name, field in zip(header, fields, strict=False) if name}))
     except csv.Error as error:
         raise InputError(
-            f"this is not valid CSV: {error}. Quote the field, and double the quotes in it.",
-            Origin(str(path), reader.line_num - above),
+            f"this is not valid CSV: {error}. Put the field in quotes, and double any quotes inside it.",
+            Origin(str(path), skipped + reader.line_num),
         ) from None
-    return rows, delimiter
+    return TextTable(rows, delimiter)

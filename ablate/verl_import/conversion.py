@@ -65,8 +65,8 @@ class Conversion:
         is_unknown = not rule and not is_section
         if not is_current and entry.value not in ("???", {}):
             fate.no_effect = "A later setting replaces it"
-        elif is_unknown and entry.key in self._resolver.users:
-            fate.became.append(f"the value of {self._resolver.users[entry.key]}")
+        elif is_unknown and entry.key in self._resolver.referrers:
+            fate.became.append(f"the value of {self._resolver.referrers[entry.key]}")
         elif is_unknown and not (entry.is_deleted and self._was_set_before(entry)):
             self._refuse(entry, "unknown key." + (_suggestion(key) if len(self.refusals) < MOST_SUGGESTIONS else ""))
         elif not is_current:

@@ -312,12 +312,17 @@ def test_a_defaults_list_reads_the_files_beside_it(tmp_path):
         ("${..trainer.nnodes}", 1),
         ("${oc.select:absent,${oc.select:trainer.n_gpus_per_node, 3}}", 8),
         ("a ${oc.env:VERL_TEST}/${oc.env:VERL_UNSET,'b,c'}", "a set/b,c"),
-        ("${data.max_${oc.env:VERL_UNSET,prompt}_length}", 512),
+        ("${data.${oc.env:VERL_UNSET,max_prompt_length}}", 512),
         (r"\${kept}", "${kept}"),
+        ("${oc.select:trainer.nnodes,${trainer.project_name}}", 1),
+        ("${oc.env:VERL_UNSET,3}", "3"),
+        ("a${oc.env:VERL_UNSET,}", "a"),
+        ("${oc.env:VERL_TEXT}", "${oc.env:VERL_TEST}"),
     ],
 )
 def test_interpolation(monkeypatch, text, value):
     monkeypatch.setenv("VERL_TEST", "set")
+    monkeypatch.setenv("VERL_TEXT", "${oc.env:VERL_TEST}")
     path = config(f"data:\n  mine: {text}\n  apply_chat_template_kwargs:\n    x: ${{data.mine}}\n")
     assert base(path)["model.template_options.x"] == value
 
@@ -328,13 +333,16 @@ def test_interpolation(monkeypatch, text, value):
         ("a: ${b}\nb: ${a}", "refers to itself"),
         ("a: ${oc.env:VERL_UNSET}", "VERL_UNSET is not set"),
         ("a: ${eval:1+1}", "cannot be resolved"),
+        ("a: ${oc.coerce:this.s,1}", "cannot be resolved"),
+        ("a: " + "${" * 2000 + "b" + "}" * 2000, "too deeply"),
         ("a: ${b", "not closed"),
-        ("a: ${oc.select:trainer.project_name,x}", "no value that is known"),
+        ("a: ${data.max_${oc.env:VERL_UNSET,prompt}_length}", "not valid"),  # verl rejects this too.
+        ("a: ${oc.select:trainer.project_name,x}", "has no known value"),
         ("a: ${k40}\nk0: xx\n" + "".join(f"k{n + 1}: ${{k{n}}}${{k{n}}}\n" for n in range(40)), "characters"),
         ("a: ${k99}\nk0: x\n" + "".join(f"k{n + 1}: ${{k{n}}}\n" for n in reversed(range(99))), "too deeply"),
         ("a: x\ncustom_reward_function: {path: f.py, reward_kwargs: {strict: no}}", "YAML 1.1"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_values_that_cannot_be_resolved(text, words):
     assert words in refusal(config(text), "data.prompt_key=${a}", STEPS)

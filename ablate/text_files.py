@@ -27,8 +27,8 @@ def read_text(path: Path, *, allow_cp1252: bool = False) -> str:
         line = raw.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
         raise InputError("this line is not valid UTF-8. Fix it, or save the file as UTF-8.", Origin(str(path), line))
     if "\0" in (text := str(match)):
-        message = "this file is binary, or is UTF-16 without a byte-order mark. Save it as UTF-8 text."
-        raise InputError(message, Origin(str(path)))
+        message = "this line has a NUL character. Is the file binary, or UTF-16 without a byte-order mark? Use UTF-8."
+        raise InputError(message, Origin(str(path), text.partition("\0")[0].count("\n") + 1))
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

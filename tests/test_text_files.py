@@ -48,5 +48,10 @@ def test_utf16_without_a_byte_order_mark_is_refused(decode, encoding):
         decode("question,answer\n".encode(encoding))
 
 
+def test_a_nul_is_refused_with_its_line(decode):
+    with pytest.raises(InputError, match=r"a\.csv:2: .*NUL"):
+        decode(b"question\na\0\n")
+
+
 def test_line_endings(decode):
     assert decode(b"a\r\nb\rc\n") == "a\nb\nc\n"

@@ -1,4 +1,4 @@
-"""Users' tables: CSV as spreadsheets save it, JSON, JSONL and Parquet."""
+"""Reads users' tables from CSV, JSON, JSONL and Parquet files."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,9 +11,9 @@ from ablate.tables.text import read_text_table
 def read_table(path: Path, expected: Sequence[str]) -> Table:
     """In a CSV file, the header is the first row with the most `expected` columns."""
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise InputError(f"{path} is a workbook. Save the sheet as CSV.")
+        raise InputError(f"{path} is a spreadsheet workbook. Save the sheet as CSV.")
     if path.suffix.lower() in (".gz", ".zip", ".zst", ".bz2", ".xz"):
-        raise InputError(f"{path} is compressed. Unpack it.")
+        raise InputError(f"{path} is compressed. Decompress it first.")
     if path.suffix.lower() in (".parquet", ".pq"):
         from ablate.tables.arrow import read_parquet
 

@@ -1,4 +1,4 @@
-"""Parquet files and Hugging Face data sets. Rows stay in Arrow's memory until they are asked for."""
+"""Parquet files and Hugging Face datasets. Rows stay in Arrow format until they are needed."""
 
 import hashlib
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ class ArrowTable:
     decimal_commas = False
 
     def __init__(self, table: pa.Table, source: str, file: Path | None = None) -> None:
-        """Of a `file`, `table` has no rows. Each column is read when it is first needed."""
+        """If `file` is given, `table` holds only its schema, and each column is read when it is first needed."""
         self._file = file
         self._source = source
         self.names: list[str] = table.column_names
@@ -32,7 +32,7 @@ class ArrowTable:
 
     @cached_property
     def digest(self) -> str:
-        """Not of Arrow's buffers, which hold padding that differs between machines."""
+        """Hashes the file or the values, because the padding in Arrow's buffers differs between machines."""
         if self._file:
             with self._file.open("rb") as content:
                 return hashlib.file_digest(content, "sha256").hexdigest()
@@ -46,28 +46,28 @@ class ArrowTable:
         return self._length
 
     def values(self, column: Column) -> Iterator[Any]:
-        for batch in pa.table([self._column(column[0])], ["own"]).to_batches(BATCH_ROWS):
+        for batch in pa.table([self._column(column[0])], ["column"]).to_batches(BATCH_ROWS):
             array, fields = batch.column(0), column[1:]
             while fields and pa.types.is_struct(array.type) and fields[0] in array.type.names:
                 array, fields = pc.struct_field(array, [fields[0]]), fields[1:]
-            found = self._converted(array)
-            yield from (inside(value, fields) for value in found) if fields else found
+            batch_values = self._to_python(array)
+            yield from (inside(value, fields) for value in batch_values) if fields else batch_values
 
     def row(self, index: int) -> dict[str, Any]:
-        return {name: self._converted(self._column(name).slice(index, 1))[0] for name in self.names}
+        return {name: self._to_python(self._column(name).slice(index, 1))[0] for name in self.names}
 
     def place(self, index: int) -> Origin:
         return Origin(f"{self._source}, row {index + 1}")
 
     def _column(self, name: str) -> Any:
         if name not in self._columns:
-            # In batches and on one thread: that takes less memory, and the process can still fork afterwards.
-            with _as_parquet(self._source), pq.ParquetFile(self._file, pre_buffer=False) as file:
+            # Reading in batches saves memory, and using one thread keeps the process safe to fork.
+            with _parquet_errors(self._source), pq.ParquetFile(self._file, pre_buffer=False) as file:
                 batches = file.iter_batches(BATCH_ROWS, columns=[name], use_threads=False)
                 self._columns[name] = pa.chunked_array([batch.column(name) for batch in batches])
         return self._columns[name]
 
-    def _converted(self, array: Any) -> list[Any]:
+    def _to_python(self, array: Any) -> list[Any]:
         try:
             return list(array.to_pylist())
         except (ValueError, OverflowError, pa.ArrowException) as error:
@@ -75,12 +75,12 @@ class ArrowTable:
 
 
 def read_parquet(path: Path) -> ArrowTable:
-    with _as_parquet(str(path)):
+    with _parquet_errors(str(path)):
         return ArrowTable(pq.read_schema(path).empty_table(), str(path), path)
 
 
 @contextmanager
-def _as_parquet(path: str) -> Iterator[None]:
+def _parquet_errors(path: str) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowException) as error:

@@ -1,4 +1,4 @@
-"""What every table offers, and how its columns are named."""
+"""The interface that all tables share, and how column names are matched."""
 
 import ast
 import json
@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from ablate.errors import Origin
 
 Column = tuple[str, ...]
-"""A column's name, and then those of the fields inside it."""
+"""A column's name, followed by the names of any nested fields."""
 
 
 class Table(Protocol):
@@ -20,12 +20,12 @@ class Table(Protocol):
 
     @property
     def digest(self) -> str:
-        """A hash of all that it holds."""
+        """A hash of the table's contents."""
 
     def __len__(self) -> int: ...
 
     def values(self, column: Column) -> Iterator[Any]:
-        """One for each row, and None where the row lacks it."""
+        """The column's value in each row, or None where it is missing."""
 
     def row(self, index: int) -> dict[str, Any]: ...
 
@@ -33,7 +33,7 @@ class Table(Protocol):
 
 
 def folded(name: object) -> str:
-    """A column's name, whatever its case and spacing."""
+    """A column name, normalised so that case and spacing do not matter."""
     return re.sub(r"[\s_-]+", "_", clean(name).casefold())
 
 
@@ -43,7 +43,7 @@ def clean(value: object) -> str:
 
 
 def matching(wanted: str, names: Iterable[str]) -> str | None:
-    """The name itself, or else the one that differs only in case and spacing."""
+    """The exact match among `names`, or else the first name that differs only in case and spacing."""
     names = list(names)
     return wanted if wanted in names else next((name for name in names if folded(name) == folded(wanted)), None)
 
@@ -56,7 +56,7 @@ def inside(value: Any, fields: Sequence[str]) -> Any:
 
 
 def unpacked(value: Any) -> Any:
-    """A struct or a list of them that was saved as text, by JSON or by pandas. Anything else as it is."""
+    """Parses a struct, or a list of structs, that JSON or pandas saved as text. Other values are unchanged."""
     if not isinstance(value, str) or not re.match(r"\s*(\[\s*)?\{\s*[\"']", value):
         return value
     try:

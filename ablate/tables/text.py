@@ -46,11 +46,13 @@ class TextTable:
         return (inside(row.values.get(column[0]), column[1:]) for row in self.rows)
 
     def row(self, index: int) -> dict[str, Any]:
-        """With every column. As in Hugging Face's loader, a CSV column of numbers gives numbers."""
+        """The row, with every column. As in Hugging Face's loader, numeric CSV columns are converted to numbers."""
         values = self.rows[index].values
         if not self._is_csv:
             return {name: values.get(name) for name in self.names}
-        self._types = self._types or {name: _narrowest(list(filter(None, self.values((name,))))) for name in self.names}
+        self._types = self._types or {
+            name: _column_type(list(filter(None, self.values((name,))))) for name in self.names
+        }
         return {name: kind(values[name]) if values.get(name) else None for name, kind in self._types.items()}
 
     def place(self, index: int) -> Origin:
@@ -67,14 +69,14 @@ def read_text_table(path: Path, expected: Sequence[str]) -> TextTable:
     return _read_csv(path, text, names)
 
 
-def _narrowest(texts: list[str]) -> type:
-    """`007` and `1_0` stay text."""
-    if all(_reads_back(int, text) for text in texts):
+def _column_type(texts: list[str]) -> type:
+    """The narrowest type that loses nothing, so `007` and `1_0` stay text."""
+    if all(_round_trips(int, text) for text in texts):
         return int
-    return float if all(_reads_back(float, text) or _reads_back(float, f"{text}.0") for text in texts) else str
+    return float if all(_round_trips(float, text) or _round_trips(float, f"{text}.0") for text in texts) else str
 
 
-def _reads_back(kind: type, text: str) -> bool:
+def _round_trips(kind: type, text: str) -> bool:
     try:
         return str(kind(text)) == text and not text.isalpha()
     except ValueError:
@@ -90,13 +92,13 @@ def _read_json(path: Path, text: str) -> list[Row]:
             raise InputError(message, Origin(str(path), line + error.lineno - 1)) from None
         except (RecursionError, ValueError):
             raise InputError(
-                "this is nested too deeply, or holds too long a number.", Origin(str(path), line)
+                "this JSON is nested too deeply, or has a number that is too long.", Origin(str(path), line)
             ) from None
 
     if text.lstrip().startswith("["):
-        rows = [Row(Origin(f"{path}, row {number}"), each) for number, each in enumerate(parse(text, 1), 1)]
+        rows = [Row(Origin(f"{path}, row {number}"), values) for number, values in enumerate(parse(text, 1), 1)]
     else:
-        # Not splitlines(), which also splits at U+2028 and other characters that JSON allows inside a string.
+        # splitlines() would also split at U+2028 and other characters that JSON allows inside a string.
         lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
         rows = [Row(Origin(str(path), number), parse(line, number)) for number, line in lines]
     for row in rows:

@@ -1,1 +1,1 @@
-"""Problems, from files or generated. Nothing here imports torch, so a plan can check the data."""
+"""Loads or generates problems. Nothing here imports torch, so planning can check the data quickly."""

@@ -1,4 +1,4 @@
-"""Problems from a table: which columns hold the question and the answer, in verl's rows, TRL's or anyone's."""
+"""Finds a table's question and answer columns, in verl's, TRL's or a custom layout, and turns rows into problems."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -13,39 +13,43 @@ from ablate.tasks.fields import answer_of, as_text, prompt_of
 from ablate.tasks.problem import Messages, Problem
 from ablate.tasks.problems import facts_of
 
-USUAL = {
+DEFAULT_COLUMNS = {
     "question": ("prompt", "question", "problem", "messages"),
     "answer": ("reward_model.ground_truth", "ground_truth", "answer", "final_answer", "solution"),
     "response": ("response", "completion", "solution_str", "output"),
 }
-HEADINGS = [name.partition(".")[0] for names in USUAL.values() for name in names]
-STRUCTS = ("reward_model", "extra_info")
-MEDIA = ("image", "images", "videos", "audios")
+HEADINGS = [name.partition(".")[0] for names in DEFAULT_COLUMNS.values() for name in names]
+STRUCT_COLUMNS = ("reward_model", "extra_info")
+MEDIA_COLUMNS = ("image", "images", "videos", "audios")
 DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))")
-ROWS_SEARCHED = 1000
+MAX_ROWS_SEARCHED = 1000
 
 
-def find(table: Table, name: str) -> Column | None:
+def _find_column(table: Table, name: str) -> Column | None:
     """`a.b` is a column of that name, or else the field `b` inside the column `a`."""
-    if whole := matching(name, table.names):
-        return (whole,)
+    if exact := matching(name, table.names):
+        return (exact,)
     first, *fields = name.split(".")
     if fields and (outer := matching(first, table.names)):
         column = (outer, *fields)
-        return column if any(value is not None for value in islice(table.values(column), ROWS_SEARCHED)) else None
+        return column if any(value is not None for value in islice(table.values(column), MAX_ROWS_SEARCHED)) else None
     return None
 
 
 def named(table: Table, name: str) -> Column:
-    if column := find(table, name):
+    if column := _find_column(table, name):
         return column
-    first = {key: unpacked(value) for key, value in table.row(0).items()}
-    fields = [f"{key}.{field}" for key, value in first.items() if isinstance(value, dict) for field in value]
+    first_row = {key: unpacked(value) for key, value in table.row(0).items()}
+    fields = [f"{key}.{field}" for key, value in first_row.items() if isinstance(value, dict) for field in value]
     raise InputError(unknown("column", name, [*table.names, *fields]), Origin(table.place(0).source))
 
 
 def column_for(table: Table, role: str, chosen: str | None) -> Column | None:
-    return named(table, chosen) if chosen else next(filter(None, (find(table, name) for name in USUAL[role])), None)
+    return (
+        named(table, chosen)
+        if chosen
+        else next(filter(None, (_find_column(table, name) for name in DEFAULT_COLUMNS[role])), None)
+    )
 
 
 def missing(table: Table, role: str) -> InputError:
@@ -54,14 +58,17 @@ def missing(table: Table, role: str) -> InputError:
 
 
 def whole_row(table: Table, index: int) -> dict[str, Any]:
-    """As a user's function gets it."""
-    return {name: unpacked(value) if folded(name) in STRUCTS else value for name, value in table.row(index).items()}
+    """The row as a user's reward function receives it."""
+    return {
+        name: unpacked(value) if folded(name) in STRUCT_COLUMNS else value for name, value in table.row(index).items()
+    }
 
 
 class Reader:
-    """`graded` says that a reward compares with the answer. Without that, it may be missing or be any value.
+    """Reads problems from a table's rows.
 
-    Unless `asked`, the rows need no question.
+    `graded` means that a reward compares responses with the answer. Otherwise the answer may be missing or of any type.
+    If `asked` is false, the question column is optional.
     """
 
     def __init__(
@@ -76,11 +83,11 @@ class Reader:
         if graded and not self._answer:
             raise missing(table, "answer")
         for name in table.names:
-            if name in MEDIA and any(islice(table.values((name,)), ROWS_SEARCHED)):
-                raise InputError(f"the column {name!r} is not empty, and prompts here are text only.", table.place(0))
+            if name in MEDIA_COLUMNS and any(islice(table.values((name,)), MAX_ROWS_SEARCHED)):
+                raise InputError(f"the column {name!r} is not empty, but prompts must be text only.", table.place(0))
 
     def facts(self, wanted: Iterable[bool]) -> NDArray[Any]:
-        """Checks the rows that are `wanted`, and keeps a few numbers for each."""
+        """Validates the rows where `wanted` is true, and returns a `FACTS` record for each one."""
         index = 0
 
         def rows() -> Iterator[tuple[int, str, Messages, str]]:
@@ -95,12 +102,14 @@ class Reader:
             return facts_of(rows())
         except UnicodeEncodeError:
             raise InputError(
-                "this holds half of a surrogate pair, which is not text.", self._table.place(index)
+                "this row contains an unpaired Unicode surrogate, which is not valid text.", self._table.place(index)
             ) from None
 
     def problem(self, index: int) -> Problem:
         row = whole_row(self._table, index)
-        prompt, truth = (inside(row[each[0]], each[1:]) if each else None for each in (self._question, self._answer))
+        prompt, truth = (
+            inside(row[column[0]], column[1:]) if column else None for column in (self._question, self._answer)
+        )
         question, messages, answer = self._read(prompt, truth, index)
         return Problem(question, answer, None, messages, truth, row)
 
@@ -109,13 +118,17 @@ class Reader:
         try:
             question, messages = prompt_of(prompt) if column else ("", ())
             if messages and messages[-1][0] == "assistant" and column and folded(column[-1]) != "prompt":
-                raise InputError("ends with the assistant's reply. To have the model continue it, call it `prompt`.")
+                raise InputError(
+                    "ends with the assistant's reply. To have the model continue it, rename the column to `prompt`."
+                )
             column = self._answer
             if not self._graded:
                 return question, messages, "" if truth is None else as_text(truth) or str(truth)
             answer = answer_of(truth)
             if self._table.decimal_commas and DECIMAL_COMMA.fullmatch(answer):
-                raise InputError(f"holds {answer}. Write a decimal point, or put a space after the comma of a list.")
+                raise InputError(
+                    f"holds {answer}, which is ambiguous. Use a decimal point, or a space after the comma in a list."
+                )
         except InputError as error:
             raise InputError(f"column {'.'.join(column or ())!r} {error}", self._table.place(index)) from None
         return question, messages, answer

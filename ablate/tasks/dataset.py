@@ -23,48 +23,48 @@ class Dataset:
     validation: Problems
     eval: dict[str, Problems]
     notes: tuple[str, ...]
-    """What was removed from the sources, in words."""
+    """Messages that say what was removed from the sources."""
     overlap: int
     """How many training problems were removed because they are in an evaluation set."""
     columns: dict[str, str]
-    """For each part that a user's function scores, a hash of all the columns of its sources."""
+    """For each split that a user's reward function scores, a hash of all the columns of its sources."""
 
     def parts(self) -> list[Problems]:
         return [self.train, self.validation, *self.eval.values()]
 
     def changed(self, change: Callable[[Split, Problems], Problems]) -> "Dataset":
-        sets = {name: change("eval", each) for name, each in self.eval.items()}
+        sets = {name: change("eval", problems) for name, problems in self.eval.items()}
         return replace(
             self, train=change("train", self.train), validation=change("validation", self.validation), eval=sets
         )
 
     def without(self, keys: Sequence[int]) -> "Dataset":
-        """With these problems taken out of the evaluation sets."""
+        """A copy with these problems removed from the evaluation sets."""
         return self.changed(lambda split, problems: problems.without(keys) if split == "eval" else problems)
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        """A hash of the contents of each part."""
+        """A hash of the contents of each split."""
         names = list(self.eval) if len(self.eval) > 1 else []  # With several sets, the names are in the metrics.
         evaluated = "+".join([*names, *(each.digest for each in self.eval.values())])
         return {"train": self.train.digest, "validation": self.validation.digest, "eval": evaluated}
 
 
 def load_dataset(config: RunConfig) -> Dataset:
-    """Read every source, remove repeats, and take from the training set whatever is evaluated."""
-    data, most = config.data, config.eval.problems
+    """Read every source, remove duplicates, and remove evaluation and validation problems from the training set."""
+    data, max_problems = config.data, config.eval.problems
     notes: list[str] = []
     columns: dict[str, str] = {}
 
     def read(source: Source, split: Split, rewards: list[Reward]) -> dict[str, Problems]:
         try:
-            found = read_source(source, split, graded=any(isinstance(each, READS_THE_ANSWER) for each in rewards))
+            loaded = read_source(source, split, graded=any(isinstance(each, READS_THE_ANSWER) for each in rewards))
         except InputError as error:
             raise InputError(str(error), keys=[f"data.{split}"]) from None
-        notes.extend(found.notes)
-        if found.tables and any(isinstance(each, FunctionReward) for each in rewards):
-            columns[split] = columns.get(split, "") + found.digest_of_rows()
-        return found.sets
+        notes.extend(loaded.notes)
+        if loaded.tables and any(isinstance(each, FunctionReward) for each in rewards):
+            columns[split] = columns.get(split, "") + loaded.digest_of_rows()
+        return loaded.sets
 
     (train,) = read(data.train, "train", config.rewards + ([] if data.eval else config.eval.rewards)).values()
     evaluated: dict[str, Problems] = {}
@@ -74,9 +74,9 @@ def load_dataset(config: RunConfig) -> Dataset:
             if name in evaluated:
                 raise InputError(f"two evaluation sets are called {name!r}. Give one a `name`.", keys=["data.eval"])
             reserved.append(problems.keys)
-            evaluated[name] = problems.sample(most or (HELD_OUT_PROBLEMS if source.task else None))
+            evaluated[name] = problems.sample(max_problems or (HELD_OUT_PROBLEMS if source.task else None))
     if not evaluated:
-        held_out = evaluated["held_out"] = train.sample(min(most or HELD_OUT_PROBLEMS, max(1, len(train) // 5)))
+        held_out = evaluated["held_out"] = train.sample(min(max_problems or HELD_OUT_PROBLEMS, max(1, len(train) // 5)))
         notes.append(f"{name_of(data.train)}: {len(held_out)} problems are held out, because data.eval is not set.")
         reserved.append(held_out.keys)
         train = train.without(held_out.keys)
@@ -86,14 +86,14 @@ def load_dataset(config: RunConfig) -> Dataset:
         (problems,) = read(data.validation, "validation", config.eval.rewards).values()
         problems = _without(problems, np.concatenate(reserved).tolist(), "validation", notes)
         reserved.append(problems.keys)
-        validation = problems.sample(most or (HELD_OUT_PROBLEMS if data.validation.task else None))
+        validation = problems.sample(max_problems or (HELD_OUT_PROBLEMS if data.validation.task else None))
     kept = _without(train, np.concatenate(reserved).tolist(), "train", notes)
     return Dataset(kept, validation, evaluated, tuple(notes), overlap, columns)
 
 
 def _without(problems: Problems, reserved: list[int], split: Split, notes: list[str]) -> Problems:
     if not (kept := problems.without(reserved)):
-        raise InputError("no problem is left once those that are evaluated are taken out.", keys=[f"data.{split}"])
+        raise InputError("no problems are left after removing those used for evaluation.", keys=[f"data.{split}"])
     if len(kept) < len(problems):
         notes.append(f"data.{split}: removed {len(problems) - len(kept)} problems that are also evaluated.")
     return kept

@@ -1,4 +1,4 @@
-"""What one value of a row means: a question, a conversation, or an answer."""
+"""Interprets one value of a row as a question, a conversation or an answer."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from ablate.tasks.answers import gold_answer
 from ablate.tasks.problem import Messages
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-NO_VALUE = frozenset({"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"})
+SPREADSHEET_ERRORS = frozenset({"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"})
 LOOKS_LIKE_MESSAGES = re.compile(r"\s*\[\s*\{\s*[\"'](role|content|from)[\"']\s*:")
 
 
@@ -29,31 +29,31 @@ def prompt_of(value: Any) -> tuple[str, Messages]:
             raise InputError(f"must hold text or messages, but holds {value!r:.60}.")
         return number, ()
     messages = tuple(map(_message, value))
-    said = [content for role, content in messages if role != "system"]
-    if not (question := "\n\n".join(said).strip()):
+    contents = [content for role, content in messages if role != "system"]
+    if not (question := "\n\n".join(contents).strip()):
         raise InputError("holds no message from the user.")
     return question, messages
 
 
 def answer_of(value: Any) -> str:
-    """The final answer. A list of one stands for its item."""
+    """The final answer. A list with one item is read as that item."""
     text = value if type(value) is str else as_text(value[0] if isinstance(value, list) and len(value) == 1 else value)
     if not text or text.isspace():
-        mend = ""
+        hint = ""
         if isinstance(value, dict | list) and value:
-            mend = (
+            hint = (
                 " Name the field that holds the answer, as in `answer: COLUMN.FIELD`, or use your own reward function."
             )
-        raise InputError(f"must hold text or a number, but holds {value!r:.60}.{mend}")
-    if text in NO_VALUE:
-        raise InputError(f"holds {text}, which is how a spreadsheet says that it has no value.")
+        raise InputError(f"must hold text or a number, but holds {value!r:.60}.{hint}")
+    if text in SPREADSHEET_ERRORS:
+        raise InputError(f"holds {text}, a spreadsheet error that means the cell has no value.")
     if not (answer := text if text.isalnum() else gold_answer(text)):
         raise InputError("marks a final answer that is empty.")
     return answer
 
 
 def as_text(value: Any) -> str | None:
-    """Text as it is, and a number in plain digits: 1e-05 would not be read as 0.00001, nor 27.0 matched by 27."""
+    """Text is unchanged. Numbers are written in plain digits, so that 1e-05 matches 0.00001 and 27.0 matches 27."""
     if isinstance(value, str | int):
         return str(value)
     if isinstance(value, float | Decimal) and math.isfinite(value):
@@ -70,7 +70,7 @@ def _message(message: Any) -> tuple[str, str]:
     if role not in ROLES and (role := str(role).lower()) not in ROLES:
         raise InputError(f"has a message with the role {message['role']!r:.40}. Use one of: {', '.join(ROLES)}.")
     if len(message) > 2 and message.get("tool_calls"):
-        raise InputError("has a message with tool calls, and prompts here are plain text.")
+        raise InputError("has a message with tool calls, but prompts must be plain text.")
     if type(content) is str:
         return role, content
     if isinstance(content, list) and all(

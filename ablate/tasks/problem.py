@@ -1,4 +1,4 @@
-"""A problem, and the part of a generated task that it belongs to."""
+"""A problem, and which split of a generated task it belongs to."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,18 +8,18 @@ from ablate.seeds import derive_seed
 
 Split = Literal["train", "validation", "eval"]
 Messages = tuple[tuple[str, str], ...]
-"""Each one's role and content."""
+"""The role and content of each message."""
 
 
 @dataclass(frozen=True)
 class Problem:
     question: str
-    """For a conversation, all that is said outside the system message."""
+    """For a conversation, the text of all messages except the system message."""
     answer: str
     task: Literal["puzzle", "arithmetic"] | None = None
     messages: Messages = ()
     truth: Any = field(default=None, compare=False)
-    """The answer as the row has it."""
+    """The answer column's raw value."""
     row: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @cached_property
@@ -32,12 +32,12 @@ class Problem:
 
     @property
     def split(self) -> Split:
-        """Fixed by the question alone, so no seed, pool size or warm-up can train on a held-out problem."""
-        tenth = self.key % 10
-        return "eval" if tenth == 0 else "validation" if tenth == 1 else "train"
+        """Depends only on the question, so no seed, pool size or warm-up can put a held-out problem into training."""
+        bucket = self.key % 10
+        return "eval" if bucket == 0 else "validation" if bucket == 1 else "train"
 
 
 def key_of(question: str) -> int:
-    """Equal for two questions that ask the same thing, whatever their white space."""
-    is_tidy = question.isprintable() and "  " not in question
-    return derive_seed(question.strip() if is_tidy else " ".join(question.split()))
+    """A hash of the question that ignores differences in whitespace."""
+    is_normalised = question.isprintable() and "  " not in question
+    return derive_seed(question.strip() if is_normalised else " ".join(question.split()))

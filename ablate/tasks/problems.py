@@ -1,4 +1,4 @@
-"""Many problems: a few numbers for each, and the means to make one when it is asked for."""
+"""A compact collection of problems. It stores a few integers per problem, and builds each `Problem` on demand."""
 
 import hashlib
 import zlib
@@ -25,12 +25,12 @@ FACTS = np.dtype(
 @dataclass(frozen=True, eq=False)
 class Problems:
     make: Callable[[int], Problem]
-    """From a `row`."""
+    """Builds the problem with a given `row` number."""
     facts: NDArray[Any]
 
     @classmethod
     def of(cls, problems: Sequence[Problem]) -> "Problems":
-        rows = ((row, each.question, each.messages, each.answer) for row, each in enumerate(problems))
+        rows = ((row, problem.question, problem.messages, problem.answer) for row, problem in enumerate(problems))
         return cls(problems.__getitem__, facts_of(rows))
 
     @classmethod
@@ -60,22 +60,22 @@ class Problems:
     def keys(self) -> NDArray[np.int64]:
         return self.facts["key"]
 
-    def take(self, chosen: NDArray[Any]) -> "Problems":
-        """By a mask, or by indices."""
-        return Problems(self.make, self.facts[chosen])
+    def take(self, selection: NDArray[Any]) -> "Problems":
+        """The subset that a boolean mask or an array of indices selects."""
+        return Problems(self.make, self.facts[selection])
 
     def without(self, keys: NDArray[np.int64] | Sequence[int]) -> "Problems":
         return self.take(~np.isin(self.keys, np.asarray(keys, np.int64)))
 
-    def firsts(self, *facts: str) -> NDArray[np.intp]:
-        """The first of each set of problems that have the same question, and are alike in these facts too."""
-        marks = self.keys
-        for fact in facts:
-            marks = marks * 1_000_003 + self.facts[fact]
-        return np.sort(np.unique(marks, return_index=True)[1])
+    def first_occurrences(self, *fields: str) -> NDArray[np.intp]:
+        """The index of the first problem with each distinct combination of question and `fields`."""
+        hashes = self.keys
+        for field in fields:
+            hashes = hashes * 1_000_003 + self.facts[field]
+        return np.sort(np.unique(hashes, return_index=True)[1])
 
     def sample(self, count: int | None) -> "Problems":
-        """A fixed random choice, since the first rows of a file are often the easiest or all of one topic."""
+        """A fixed random subset, because the first rows of a file are often the easiest or all of one topic."""
         return self if count is None or count >= len(self) else self.take(self.keys.argsort(kind="stable")[:count])
 
     @cached_property
@@ -84,7 +84,7 @@ class Problems:
 
 
 def facts_of(rows: Iterable[tuple[int, str, Messages, str]]) -> NDArray[Any]:
-    """From each row's number, question, messages and answer."""
+    """Builds a `FACTS` record from each row's number, question, messages and answer."""
     flat, checksum = array("q"), zlib.crc32
     for row, question, messages, answer in rows:
         system = prompt = size = 0

@@ -1,4 +1,4 @@
-"""Spares a helper process the checking of rows that this process has checked: for a million, that takes seconds."""
+"""Shares validated rows with helper processes, because validating a million rows again takes several seconds."""
 
 import hashlib
 from collections.abc import Callable
@@ -11,17 +11,18 @@ from numpy.typing import NDArray
 _facts: dict[str, NDArray[Any]] = {}
 
 
-def remembered(key: object, find: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+def cached(key: object, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
     name = hashlib.sha256(repr(key).encode()).hexdigest()
     if name not in _facts:
-        _facts[name] = find()
+        _facts[name] = compute()
     return _facts[name]
 
 
-def give(folder: Path, given: set[str]) -> None:
-    for name in _facts.keys() - given:
+def give(folder: Path, saved: set[str]) -> None:
+    """Saves the entries that are not yet in `saved`, for another process to load with `take`."""
+    for name in _facts.keys() - saved:
         np.save(folder / name, _facts[name])
-        given.add(name)
+        saved.add(name)
 
 
 def take(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The problems of one source, without repeats."""
+"""Loads the problems of one source, and removes duplicates."""
 
 import hashlib
 import os
@@ -21,19 +21,19 @@ from ablate.tasks.problems import Problems
 
 GENERATORS = {"puzzle": puzzle, "arithmetic": arithmetic}
 DRAWS = 20_000
-MOST_SETS = 100
+MAX_EVAL_SETS = 100
 
 
 @dataclass(frozen=True)
 class LoadedSource:
     sets: dict[str, Problems]
-    """By name. There is one, unless the source is divided `by` a column."""
+    """The problem sets, by name. There is only one, unless `by` splits the source by a column."""
     notes: tuple[str, ...] = ()
     tables: tuple[Table, ...] = ()
     answer: str | None = None
 
     def digest_of_rows(self) -> str:
-        """Of every column, since a user's function may read any, and of which rows and which answer it gets."""
+        """Hashes the row selection, the answer column's name and every column, since a reward may read any."""
         rows = b"".join(each.facts["row"].tobytes() for each in self.sets.values())
         return hashlib.sha256(repr([self.answer, *(table.digest for table in self.tables)]).encode() + rows).hexdigest()
 
@@ -42,7 +42,7 @@ def read_source(source: Source, use: Split, *, graded: bool) -> LoadedSource:
     if source.task:
         return LoadedSource({name_of(source): _generate(source.task, source.size, use)})
     if source.by and use != "eval":
-        raise InputError("`by` divides data.eval into sets. To use some of these rows, set `where`.")
+        raise InputError("`by` can only be used in data.eval. To select some of these rows, use `where`.")
     return _read(source.model_dump_json(), use, graded, tuple(map(_stamp, source.paths)))
 
 
@@ -55,36 +55,42 @@ def name_of(source: Source) -> str:
 
 @lru_cache(maxsize=32)
 def _read(settings: str, use: Split, graded: bool, stamps: tuple[object, ...]) -> LoadedSource:
-    """A worker that is forked from a process that has read the source gets it for nothing, unless a file changed."""
+    """Cached, so that forked workers need not read the source again. `stamps` detects changed files."""
     source = Source.model_validate_json(settings)
     name, tables = name_of(source), _tables(source, use)
     parts = []
     for index, table in enumerate(tables):
         reader = columns.Reader(table, source.question, source.answer, graded=graded)
         check = partial(reader.facts, tiers.wanted_rows(table, source.where))
-        # Nothing shows whether a data set on the hub has changed since another process read it.
-        facts = check() if source.hub else row_cache.remembered((settings, use, graded, stamps, index), check)
+        # Hub datasets are not cached, because we cannot tell whether one changed after another process read it.
+        facts = check() if source.hub else row_cache.cached((settings, use, graded, stamps, index), check)
         parts.append(Problems(reader.problem, facts))
     rows, pairs = Problems.joined(parts), list(zip(tables, parts, strict=True))
     if not rows:
-        raise InputError(f"no row of {name} is as `where` asks.")
+        raise InputError(f"no rows in {name} match the `where` filter.")
     difficulty = None
     if source.pick != "random":
-        difficulty = np.concatenate([tiers.numbers(t, source.difficulty, own.facts["row"]) for t, own in pairs])
-    labels = np.concatenate([_labels(table, source, own) for table, own in pairs]) if source.by else None
+        difficulty = np.concatenate(
+            [tiers.numbers(table, source.difficulty, part.facts["row"]) for table, part in pairs]
+        )
+    labels = np.concatenate([_labels(table, source, part) for table, part in pairs]) if source.by else None
     sets, notes = {}, []
     for label in [name] if labels is None else _distinct_labels(labels):
         members = np.arange(len(rows)) if labels is None else np.flatnonzero(labels == label)
-        own = rows if labels is None else rows.take(members)
-        firsts = own.firsts("system")
-        if len(firsts) < len(own):
-            notes.append(f"{label}: removed {len(own) - len(firsts)} of {len(own)} rows as repeated questions.")
-            if others := len(own.firsts("system", "answer")) - len(firsts):
-                notes.append(f"{label}: {others} of those had another answer than the first, which is the one kept.")
-        sets[label] = own.take(firsts)
+        problems = rows if labels is None else rows.take(members)
+        unique = problems.first_occurrences("system")
+        if len(unique) < len(problems):
+            notes.append(
+                f"{label}: removed {len(problems) - len(unique)} of {len(problems)} rows as repeated questions."
+            )
+            if conflicts := len(problems.first_occurrences("system", "answer")) - len(unique):
+                notes.append(
+                    f"{label}: {conflicts} of those had a different answer from the first copy, which was kept."
+                )
+        sets[label] = problems.take(unique)
         if source.count or source.max_yes_no is not None:
-            sets[label] = tiers.tier(sets[label], None if difficulty is None else difficulty[members][firsts], source)
-            notes.append(f"{label}: chose {len(sets[label])} of {len(firsts)} problems.")
+            sets[label] = tiers.tier(sets[label], None if difficulty is None else difficulty[members][unique], source)
+            notes.append(f"{label}: chose {len(sets[label])} of {len(unique)} problems.")
     return LoadedSource(sets, tuple(notes), tuple(tables), source.answer)
 
 
@@ -96,23 +102,23 @@ def _tables(source: Source, use: Split) -> list[Table]:
 
             tables.append(read_data_set(path, source, use))
         elif option := next((key for key in ("subset", "split", "files") if getattr(source, key)), None):
-            raise InputError(f"`{option}` is for a Hugging Face data set, and {path} is a file.")
+            raise InputError(f"`{option}` is for a Hugging Face dataset, but {path} is a file.")
         else:
             tables.append(read_table(Path(path), [*columns.HEADINGS, source.question or "", source.answer or ""]))
         if not len(tables[-1]):
-            raise InputError("there are no rows in it.", Origin(path))
+            raise InputError("this file or dataset has no rows.", Origin(path))
     return tables
 
 
-def _labels(table: Table, source: Source, own: Problems) -> list[str]:
+def _labels(table: Table, source: Source, problems: Problems) -> list[str]:
     values = list(table.values(columns.named(table, str(source.by))))
     prefix = f"{source.name}_" if source.name else ""
-    return [prefix + _as_name(clean(values[row])) for row in own.facts["row"]]
+    return [prefix + _as_name(clean(values[row])) for row in problems.facts["row"]]
 
 
 def _distinct_labels(labels: "np.ndarray[tuple[int], np.dtype[np.str_]]") -> list[str]:
-    if len(distinct := list(dict.fromkeys(labels.tolist()))) > MOST_SETS:
-        raise InputError(f"`by` would make {len(distinct)} sets, and the limit is {MOST_SETS}.")
+    if len(distinct := list(dict.fromkeys(labels.tolist()))) > MAX_EVAL_SETS:
+        raise InputError(f"`by` would create {len(distinct)} evaluation sets, but the limit is {MAX_EVAL_SETS}.")
     return distinct
 
 

@@ -1,4 +1,4 @@
-"""Chooses among a source's rows: by their values, and by their difficulty."""
+"""Selects rows from a source, by their values (`where`) and by their difficulty (`pick`)."""
 
 import math
 import re
@@ -22,8 +22,8 @@ def wanted_rows(table: Table, where: Mapping[str, str | list[str] | RowRange]) -
     if not where:
         return repeat(True)
     rows = list(range(len(table)))
-    # Ranges come last, so that a row that is left out anyway need not hold a number.
-    for name, wanted in sorted(where.items(), key=lambda each: isinstance(each[1], RowRange)):
+    # Ranges come last, so that rows excluded by another filter need not hold a number.
+    for name, wanted in sorted(where.items(), key=lambda condition: isinstance(condition[1], RowRange)):
         if isinstance(wanted, RowRange):
             low, high = -math.inf if wanted.min is None else wanted.min, math.inf if wanted.max is None else wanted.max
             rows = [row for row, value in zip(rows, numbers(table, name, rows), strict=True) if low <= value <= high]
@@ -35,18 +35,19 @@ def wanted_rows(table: Table, where: Mapping[str, str | list[str] | RowRange]) -
 
 
 def numbers(table: Table, name: str, rows: Iterable[int]) -> list[float]:
-    """A column may write them as text, and as MATH does: `Level 3`."""
-    values, found = list(table.values(named(table, name))), []
+    """The column's numbers in these rows. They may be written as text, including MATH's `Level 3`."""
+    values, parsed = list(table.values(named(table, name))), []
     for row in rows:
         if not isinstance(number := _comparable(values[row]), float):
             raise InputError(f"column {name!r} must hold a number, but holds {values[row]!r:.60}.", table.place(row))
-        found.append(number)
-    return found
+        parsed.append(number)
+    return parsed
 
 
 def tier(problems: Problems, difficulty: NDArray[np.float64] | None, source: Source) -> Problems:
-    """The choice rests on the questions alone, so every arm and seed gets the same one, whatever the rows' order."""
-    draws = ((problems.keys * 2_654_435_761 >> 11) % 2**40 + 0.5) / 2**40  # Apart from the choice of what is held out.
+    """The selection depends only on the questions, so it is the same for every arm, seed and row order."""
+    # The keys are hashed again, so that this selection is independent of the held-out sample.
+    draws = ((problems.keys * 2_654_435_761 >> 11) % 2**40 + 0.5) / 2**40
     if difficulty is None:
         order = draws.argsort()
     elif source.pick == "proportional":
@@ -57,8 +58,8 @@ def tier(problems: Problems, difficulty: NDArray[np.float64] | None, source: Sou
         order = np.lexsort((draws, difficulty if source.pick == "easiest" else -difficulty))
     if (share := source.max_yes_no) is not None and share < 1:
         yes_no = problems.facts["yes_no"][order] > 0
-        most = share * source.count if source.count else share / (1 - share) * (~yes_no).sum()
-        order = order[~yes_no | (yes_no.cumsum() <= most + 1e-9)]
+        max_yes_no = share * source.count if source.count else share / (1 - share) * (~yes_no).sum()
+        order = order[~yes_no | (yes_no.cumsum() <= max_yes_no + 1e-9)]
     if source.count and len(order) < source.count:
         raise InputError(f"`count` is {source.count}, but there are only {len(order)} problems to choose from.")
     return problems.take(np.sort(order[: source.count]))

@@ -15,7 +15,7 @@ def convert(arguments: Sequence[str]) -> Conversion:
     training.translate(conversion)
     algorithm.translate(conversion)
     rewards.translate(conversion)
-    conversion.settle_the_rest()
+    conversion.classify_remaining_keys()
     check_sweep(conversion)
     conversion.raise_refusals()
     return conversion

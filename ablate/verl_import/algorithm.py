@@ -1,4 +1,4 @@
-"""The advantage and the loss, as tricks. docs/parity.md lists what is checked against verl's own functions."""
+"""Translates the advantage and the loss into tricks. docs/parity.md lists what is checked against verl's code."""
 
 from ablate.verl_import.conversion import Conversion
 from ablate.verl_import.keys import ACTOR, CORRECTION, ROLLOUT, expand
@@ -23,14 +23,14 @@ AGGREGATIONS = {
 }
 KL = {"kl": "k1", "k1": "k1", "abs": "abs", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
 KL |= {f"{name}+": estimator for name, estimator in KL.items()} | {"full": "full"}
-MODE, AGGREGATION = f"{ACTOR}.policy_loss.loss_mode", f"{ACTOR}.loss_agg_mode"
+LOSS_MODE, AGGREGATION = f"{ACTOR}.policy_loss.loss_mode", f"{ACTOR}.loss_agg_mode"
 PPO_CLIP = 0.2
 
 
 def translate(verl: Conversion) -> None:
     _advantage(verl)
     _kl_reward(verl)
-    mode = verl.choice(MODE, LOSSES)
+    mode = verl.choice(LOSS_MODE, LOSSES)
     _surrogate(verl, mode)
     _correction(verl)
     _penalties(verl)
@@ -42,8 +42,8 @@ def _advantage(verl: Conversion) -> None:
     gamma, lam, by_std = expand("algorithm.{gamma,lam,norm_adv_by_std_in_grpo}")
     if estimator == "gae":
         sources = ESTIMATOR, gamma, lam, "critic.cliprange_value", CRITIC_WARMUP
-        # verl counts steps from 1, and the policy learns from step `critic_warmup` on.
-        warmup = max(0, verl.whole(CRITIC_WARMUP, least=0) - 1)
+        # verl counts steps from 1, and first updates the policy at step `critic_warmup`.
+        warmup = max(0, verl.integer(CRITIC_WARMUP, minimum=0) - 1)
         clip = verl.number("critic.cliprange_value")
         verl.trick("gae", *sources, gamma=verl.number(gamma), lam=verl.number(lam), value_clip=clip, warmup=warmup)
     for name in ADVANTAGES[estimator]:
@@ -53,105 +53,113 @@ def _advantage(verl: Conversion) -> None:
     elif estimator.startswith("grpo"):
         verl.became("no group_std", by_std)
     if estimator == "reinforce_plus_plus" and verl.number(gamma) != 1:
-        verl.refuse(gamma, "only gae can discount.")
+        verl.refuse(gamma, "only gae supports discounting. Set it to 1.")
     if {"group_mean", "leave_one_out"} & verl.tricks.keys() and verl.settings["rollout.group_size"].value == 1:
         verl.refuse(f"{ROLLOUT}.n", f"{estimator} compares the responses to a prompt, so it needs at least 2.")
-    verl.no_effect(f"It changes nothing under {estimator}", gamma, lam, by_std)
+    verl.no_effect(f"Not used by {estimator}", gamma, lam, by_std)
 
 
 def _kl_estimator(verl: Conversion, key: str, *, is_loss: bool) -> str:
     name = verl.choice(key, KL)
     if name.endswith("+") and is_loss:
-        return "k2"  # The + keeps an estimator's value and gives it k2's gradient, and a loss acts by its gradient.
+        return "k2"  # A `+` estimator has k2's gradient, and only the gradient of a loss affects training.
     if KL[name] == "k3":
-        verl.differs("The k3 estimate of the KL is not capped. verl caps it at 10 a token.", key)
+        verl.differs("The k3 estimate of the KL is not capped. verl caps it at 10 per token.", key)
     if name == "full":
         verl.differs("`full` is the exact KL here. verl 0.9.1 fails on it.", key)
     return KL[name]
 
 
 def _kl_reward(verl: Conversion) -> None:
-    switch, kind = "algorithm.use_kl_in_reward", "algorithm.kl_penalty"
+    enable_key, kind = "algorithm.use_kl_in_reward", "algorithm.kl_penalty"
     control, coef, target, horizon = expand("algorithm.kl_ctrl.{type,kl_coef,target_kl,horizon}")
-    if verl.flag(switch) and verl.number(coef):
+    if verl.flag(enable_key) and verl.number(coef):
         adaptive = {}
         if verl.choice(control, ("fixed", "adaptive")) == "adaptive":
-            adaptive = {"target": verl.number(target), "horizon": verl.whole(horizon)}
-        sources = switch, kind, coef, control, *((target, horizon) if adaptive else ())
+            adaptive = {"target": verl.number(target), "horizon": verl.integer(horizon)}
+        sources = enable_key, kind, coef, control, *((target, horizon) if adaptive else ())
         estimator = _kl_estimator(verl, kind, is_loss=False)
         verl.trick("kl_reward", *sources, coef=verl.number(coef), estimator=estimator, **adaptive)
         verl.no_effect("The KL coefficient is fixed", target, horizon)
-    verl.no_effect("There is no KL in the reward", switch, kind, control, coef, target, horizon)
+    verl.no_effect("The reward has no KL penalty", enable_key, kind, control, coef, target, horizon)
 
 
 def _surrogate(verl: Conversion, mode: str) -> None:
-    both, lower, upper, dual = expand(ACTOR + ".clip_ratio{,_low,_high,_c}")
+    shared_bound, lower, upper, dual = expand(ACTOR + ".clip_ratio{,_low,_high,_c}")
     taus = expand(ACTOR + ".tau_{pos,neg}")
     # Each bound has its own default, so verl reads clip_ratio only for a bound that is null.
-    low, high = ((both, key) if verl.value(key) is None else (key,) for key in (lower, upper))
+    low, high = ((shared_bound, key) if verl.value(key) is None else (key,) for key in (lower, upper))
     if mode in ("vanilla", "gspo", "clip_cov"):
         if verl.number(low[0]) != PPO_CLIP:
             verl.trick("clip_lower", *low, low=min(1, verl.number(low[0])))
         if verl.number(high[0]) != PPO_CLIP:
             verl.trick("clip_higher", *high, high=verl.number(high[0]))
         for bound in (low, high):
-            verl.became(f"PPO's own bound of {PPO_CLIP}", *(bound if verl.number(bound[0]) == PPO_CLIP else ()))
+            verl.became(
+                f"PPO's default clip bound of {PPO_CLIP}", *(bound if verl.number(bound[0]) == PPO_CLIP else ())
+            )
     if mode == "vanilla":
-        verl.trick("dual_clip", dual, MODE, c=verl.number(dual))
+        verl.trick("dual_clip", dual, LOSS_MODE, c=verl.number(dual))
     elif mode == "gspo":
-        verl.trick("sequence_ratio", MODE)
+        verl.trick("sequence_ratio", LOSS_MODE)
     elif mode == "sapo":
-        verl.trick("soft_gate", MODE, *taus, tau_pos=verl.number(taus[0]), tau_neg=verl.number(taus[1]))
+        verl.trick("soft_gate", LOSS_MODE, *taus, tau_pos=verl.number(taus[0]), tau_neg=verl.number(taus[1]))
     elif mode == "cispo":
-        verl.trick("cispo", MODE, *high, c=1 + verl.number(high[0]))
+        verl.trick("cispo", LOSS_MODE, *high, c=1 + verl.number(high[0]))
         if (floor := 1 - verl.number(low[0])) > 0:
             verl.differs(f"cispo's weight has no lower bound. In verl it is at least {floor:g}.", *low)
-        verl.no_effect("A ratio never falls to this bound", *low)
+        verl.no_effect("The ratio can never fall below this bound", *low)
     else:
         _covariance(verl, mode)
     if mode not in ("sapo", "kl_cov"):
-        verl.no_effect(f"verl reads clip_ratio_low and clip_ratio_high instead, which are {PPO_CLIP} unless set", both)
-    unread = both, lower, upper, dual, *taus, *verl.under(f"{ACTOR}.policy_loss.")
-    verl.no_effect(f"The {mode} loss does not read it", *unread)
+        verl.no_effect(
+            f"verl reads clip_ratio_low and clip_ratio_high instead, which are {PPO_CLIP} unless set", shared_bound
+        )
+    unused = shared_bound, lower, upper, dual, *taus, *verl.under(f"{ACTOR}.policy_loss.")
+    verl.no_effect(f"Not used by the {mode} loss", *unused)
 
 
 def _covariance(verl: Conversion, mode: str) -> None:
     names = {"share": "kl_cov_ratio", "coef": "ppo_kl_coef"}
     if mode == "clip_cov":
         names = {"share": "clip_cov_ratio", "low": "clip_cov_lb", "high": "clip_cov_ub"}
-    sources = {ours: f"{ACTOR}.policy_loss.{theirs}" for ours, theirs in names.items()}
-    verl.trick(mode, MODE, *sources.values(), **{ours: verl.number(key) for ours, key in sources.items()})
+    sources = {parameter: f"{ACTOR}.policy_loss.{verl_name}" for parameter, verl_name in names.items()}
+    verl.trick(
+        mode, LOSS_MODE, *sources.values(), **{parameter: verl.number(key) for parameter, key in sources.items()}
+    )
     if mode == "kl_cov":
-        verl.trick("no_clip", MODE)
+        verl.trick("no_clip", LOSS_MODE)
     verl.differs(
-        f"{mode} chooses its tokens over the mini-batch, from the old policy. verl chooses for each micro-batch, from "
+        f"{mode} selects tokens per mini-batch, using the old policy. verl selects them per micro-batch, using "
         "the current policy.",
-        MODE,
+        LOSS_MODE,
     )
 
 
 def _correction(verl: Conversion) -> None:
     level, cap, normalised = expand(CORRECTION + ".rollout_is{,_threshold,_batch_normalize}")
-    recorded = f"{ROLLOUT}.calculate_log_probs"
-    if verl.value(level) is not None and verl.flag(recorded):
+    log_probs_key = f"{ROLLOUT}.calculate_log_probs"
+    if verl.value(level) is not None and verl.flag(log_probs_key):
         verl.choice(level, ["token"])
         if verl.flag(normalised):
             verl.refuse(normalised, "the importance weights cannot be normalised.")
-        verl.trick("truncated_is", level, cap, recorded, cap=verl.number(cap))
+        verl.trick("truncated_is", level, cap, log_probs_key, cap=verl.number(cap))
         if "kl_cov" in verl.tricks:
-            verl.differs("truncated_is leaves kl_cov's penalty alone. verl weights that too.", level)
+            verl.differs("truncated_is does not weight kl_cov's penalty. In verl it does.", level)
     elif verl.value(level) is not None:
-        verl.no_effect("verl corrects nothing unless calculate_log_probs is true", level, cap, normalised, recorded)
+        verl.no_effect(
+            "verl applies no correction unless calculate_log_probs is true", level, cap, normalised, log_probs_key
+        )
     else:
-        verl.no_effect("There is no rollout correction", level, cap, normalised, recorded)
+        verl.no_effect("There is no rollout correction", level, cap, normalised, log_probs_key)
 
 
 def _penalties(verl: Conversion) -> None:
-    switch, coef, kind, entropy = expand(ACTOR + ".{use_kl_loss,kl_loss_coef,kl_loss_type,entropy_coeff}")
-    if verl.flag(switch) and verl.number(coef):
+    enable_key, coef, kind, entropy = expand(ACTOR + ".{use_kl_loss,kl_loss_coef,kl_loss_type,entropy_coeff}")
+    if verl.flag(enable_key) and verl.number(coef):
         estimator = _kl_estimator(verl, kind, is_loss=True)
-        verl.trick("kl_loss", switch, coef, kind, coef=verl.number(coef), estimator=estimator)
-    verl.no_effect("There is no KL in the loss", switch, coef, kind)
+        verl.trick("kl_loss", enable_key, coef, kind, coef=verl.number(coef), estimator=estimator)
+    verl.no_effect("The loss has no KL term", enable_key, coef, kind)
     if verl.number(entropy):
         verl.trick("entropy_bonus", entropy, coef=verl.number(entropy))
     elif verl.is_set(entropy):
@@ -168,12 +176,12 @@ def _aggregation(verl: Conversion, mode: str) -> None:
     if mode == "sapo":
         if AGGREGATIONS[name] and {"kl_loss", "entropy_bonus", "gae"} & verl.tricks.keys():
             verl.differs(
-                f"Every loss is averaged by response, as verl does for sapo. It uses {name} for the KL, the entropy "
+                f"Every loss is averaged per response, as verl does for sapo. verl uses {name} for the KL, the entropy "
                 "and the critic.",
                 AGGREGATION,
                 scale,
             )
-        verl.no_effect("verl always averages sapo by response", AGGREGATION, scale)
+        verl.no_effect("verl always averages sapo per response", AGGREGATION, scale)
         return
     if not (trick := AGGREGATIONS[name]):
         verl.became("the default aggregation", AGGREGATION)
@@ -184,6 +192,6 @@ def _aggregation(verl: Conversion, mode: str) -> None:
         if verl.value(scale) == limit:
             verl.became(f"tricks.{trick}", scale)
         else:
-            theirs = "each micro-batch's padded width" if verl.value(scale) is None else verl.number(scale)
-            verl.differs(f"The loss is divided by rollout.max_tokens, {limit}. verl divides by {theirs}.", scale)
-    verl.no_effect(f"{name} does not read it", scale)
+            divisor = "each micro-batch's padded width" if verl.value(scale) is None else verl.number(scale)
+            verl.differs(f"The loss is divided by rollout.max_tokens, {limit}. verl divides by {divisor}.", scale)
+    verl.no_effect(f"Not used by {name}", scale)

@@ -1,4 +1,4 @@
-"""Reads a config file and overrides into dotted keys, as Hydra stacks them."""
+"""Reads a config file and overrides into dotted keys, merging them as Hydra does."""
 
 import os
 import re
@@ -12,26 +12,26 @@ from ablate.spec.paths import missing_path
 from ablate.spec.yaml_nodes import Node, load_file
 from ablate.verl_import.override_values import parse_value
 
-MAIN = "verl.trainer.main_ppo"
+MAIN_MODULE = "verl.trainer.main_ppo"
 OVERRIDE = re.compile(r"(~|\+{0,2})([\w.@/-]+)(?:=(.*))?", re.DOTALL)
-FLAGS = {"--config-name": "name", "-cn": "name", "--config-path": "path", "-cp": "path"}
-FLAGS |= {"--config-dir": "path", "-cd": "path"}
-STOCK = re.compile(r"ppo_(?:(megatron)_)?trainer")
-MOST_FILES = 100
-FLATTEN = "Have verl print the whole config, by adding `--cfg job` to its command, and import that."
-# verl reads YAML 1.1, in which these are not text unless they are quoted, and our reader does not say if they were.
+CONFIG_FLAGS = {"--config-name": "name", "-cn": "name", "--config-path": "path", "-cp": "path"}
+CONFIG_FLAGS |= {"--config-dir": "path", "-cd": "path"}
+BUILT_IN_CONFIG = re.compile(r"ppo_(?:(megatron)_)?trainer")
+MAX_FILES = 100
+DUMP_CONFIG_HINT = "Add `--cfg job` to verl's command to print the whole config, and import that instead."
+# verl reads YAML 1.1, where these are booleans or numbers unless quoted. Our YAML reader does not record quoting.
 AMBIGUOUS = re.compile(r"yes|no|on|off|[-+]?(\.inf|\.nan|\d+(_\d+)+|0\d+)", re.IGNORECASE)
-PASSED_ON = re.compile(r"\.(reward_kwargs|apply_chat_template_kwargs)(\.|$)")
+PASSED_THROUGH = re.compile(r"\.(reward_kwargs|apply_chat_template_kwargs)(\.|$)")
 
 
 @dataclass(eq=False)
-class Written:
+class Entry:
     """One key that the user set."""
 
     value: Any
     origin: Origin
-    fault: str = ""
-    """Why the value cannot be used. That is no error where the key has no effect."""
+    error: str = ""
+    """Why the value cannot be used. This is ignored if the key has no effect."""
     is_deleted: bool = False
 
     @property
@@ -41,22 +41,22 @@ class Written:
 
 @dataclass
 class Command:
-    written: list[Written] = field(default_factory=list)
-    current: dict[str, Written] = field(default_factory=dict)
-    """Those that nothing later replaced."""
-    faults: list[InputError] = field(default_factory=list)
+    written: list[Entry] = field(default_factory=list)
+    current: dict[str, Entry] = field(default_factory=dict)
+    """The entries that no later entry overrides."""
+    errors: list[InputError] = field(default_factory=list)
     files_read: int = 0
     _sections: set[str] = field(default_factory=set)
 
-    def add(self, entry: Written) -> None:
+    def add(self, entry: Entry) -> None:
         self.written.append(entry)
         is_new_argument = "function.reward_kwargs." in entry.key and entry.key not in self._sections
         if entry.value == "???" or (entry.value == {} and not is_new_argument):  # Merging these changes nothing.
             return
         parts = entry.key.split(".")
         parents = [".".join(parts[:end]) for end in range(1, len(parts))]
-        others = self.current if entry.key in self._sections else ()
-        children = [key for key in others if key.startswith(f"{entry.key}.")]
+        candidates = self.current if entry.key in self._sections else ()
+        children = [key for key in candidates if key.startswith(f"{entry.key}.")]
         for key in (*parents, *children):
             self.current.pop(key, None)
         self._sections.update(parents)
@@ -71,28 +71,30 @@ def read_command(arguments: Sequence[str]) -> Command:
     remaining = iter(words)
     for word in remaining:
         flag, _, value = word.partition("=")
-        if flag in FLAGS:
-            flags[FLAGS[flag]] = value or next(remaining, "")
+        if flag in CONFIG_FLAGS:
+            flags[CONFIG_FLAGS[flag]] = value or next(remaining, "")
         elif word.startswith("-"):
-            raise InputError(f"{flag} is not a flag that can be imported. Leave it out.")
+            raise InputError(f"{flag} is not a supported flag. Remove it.")
         elif os.path.isfile(os.path.expanduser(word)) or ("=" not in word and word.endswith((".yaml", ".yml"))):
             files.append(Path(os.path.expanduser(word)))
         elif (match := OVERRIDE.fullmatch(word)) and (match[3] is not None or match[1] == "~"):
             overrides.append(match)
         else:
-            raise InputError(f"{word!r:.80} is neither a YAML file nor an override, which is key=value.")
+            raise InputError(f"{word!r:.80} is neither a YAML file nor a key=value override.")
     command = Command()
     if flags:
         name = flags.get("name", "ppo_trainer")
         _add_config(command, Path(flags.get("path", "")), name, "", Origin("command line", key="--config-name"))
     if len(files) + bool(flags) > 1:
-        raise InputError("give one config file.")
+        raise InputError("give only one config file.")
     for path in files:
         if not os.path.exists(path):
             raise InputError(missing_path("file", path))
         _add_file(command, path, "")
-    if module != MAIN and not command.files_read:
-        raise InputError(f"{module} has other defaults than {MAIN}. Give its YAML file too, before the overrides.")
+    if module != MAIN_MODULE and not command.files_read:
+        raise InputError(
+            f"{module} has different defaults from {MAIN_MODULE}. Give its YAML file too, before the overrides."
+        )
     if not words:
         raise InputError("give verl's YAML file, overrides such as algorithm.adv_estimator=grpo, or both.")
     for match in overrides:
@@ -102,53 +104,55 @@ def read_command(arguments: Sequence[str]) -> Command:
 
 def _without_python(words: list[str]) -> tuple[str, list[str]]:
     if not words or not re.fullmatch(r"python[\d.]*", os.path.basename(words[0])):  # noqa: PTH119
-        return MAIN, words
+        return MAIN_MODULE, words
     if "-m" not in words[1:-1] or any(not word.startswith("-") for word in words[1 : words.index("-m")]):
-        raise InputError(f"a whole command starts with `python3 -m {MAIN}`.")
+        raise InputError(f"a full command must start with `python3 -m {MAIN_MODULE}`.")
     return words[words.index("-m") + 1], words[words.index("-m") + 2 :]
 
 
 def _add_override(command: Command, prefix: str, key: str, text: str | None) -> None:
     origin = Origin("command line", key=key)
     if prefix == "~":
-        command.add(Written(None, origin, is_deleted=True))
+        command.add(Entry(None, origin, is_deleted=True))
         return
     try:
         _add_node(command, key, _as_node(parse_value(text or ""), origin))
     except InputError as error:
-        command.faults.append(InputError(error.message, origin))
+        command.errors.append(InputError(error.message, origin))
 
 
 def _as_node(value: Any, origin: Origin) -> Node:
     if isinstance(value, dict):
-        return Node({key: _as_node(each, origin) for key, each in value.items()}, origin)
+        return Node({key: _as_node(child, origin) for key, child in value.items()}, origin)
     return Node([_as_node(each, origin) for each in value] if isinstance(value, list) else value, origin)
 
 
 def _add_node(command: Command, key: str, node: Node) -> None:
-    origin, is_passed_on = Origin(node.origin.source, node.origin.line, key), PASSED_ON.search(key)
+    origin, is_passed_through = Origin(node.origin.source, node.origin.line, key), PASSED_THROUGH.search(key)
     if isinstance(node.value, dict) and node.value:
-        if is_passed_on and any("." in name for name in node.value):
-            command.faults.append(InputError("a name in this mapping holds a dot, which cannot be imported.", origin))
+        if is_passed_through and any("." in name for name in node.value):
+            command.errors.append(InputError("a key in this mapping contains a dot, which is not supported.", origin))
         for name, child in node.value.items():
             _add_node(command, f"{key}.{name}", child)
-    elif is_passed_on and any(AMBIGUOUS.fullmatch(each.written) for each in node.items()):
-        fault = "YAML 1.1 and 1.2 read this differently. Write true, false or a plain number, or give an override."
-        command.add(Written(node.plain(), origin, fault))
+    elif is_passed_through and any(AMBIGUOUS.fullmatch(each.written) for each in node.items()):
+        error = "YAML 1.1 and 1.2 read this differently. Write true, false or a plain number, or give an override."
+        command.add(Entry(node.plain(), origin, error))
     else:
-        command.add(Written(node.plain(), origin))
+        command.add(Entry(node.plain(), origin))
 
 
 def _add_file(command: Command, path: Path, package: str) -> None:
     command.files_read += 1
-    if command.files_read > MOST_FILES:
-        raise InputError(f"`defaults` leads to more than {MOST_FILES} files. Does one name itself?", Origin(str(path)))
+    if command.files_read > MAX_FILES:
+        raise InputError(
+            f"`defaults` leads to more than {MAX_FILES} files. Does a file include itself?", Origin(str(path))
+        )
     entries = dict(load_file(path).mapping())
-    nothing = Node(None, Origin(str(path)))
-    included = entries.pop("defaults", nothing).items()
-    own = next((item for item in included if item.value == "_self_"), nothing)
-    for item in included if own is not nothing else [*included, own]:
-        if item is own:
+    empty = Node(None, Origin(str(path)))
+    included = entries.pop("defaults", empty).items()
+    self_entry = next((item for item in included if item.value == "_self_"), empty)
+    for item in included if self_entry is not empty else [*included, self_entry]:
+        if item is self_entry:
             for key, node in entries.items():
                 _add_node(command, package + key, node)
         else:
@@ -161,21 +165,21 @@ def _include(command: Command, item: Node, folder: Path, package: str) -> None:
         _add_config(command, folder, item.text(), package, item.origin)
         return
     for heading, choice in item.value.items():
-        group, _, place = heading.partition("@")
+        group, _, subpackage = heading.partition("@")
         if group.removeprefix("override ") == "model_engine":
             _add_node(command, "model_engine", choice)
         elif not group.removeprefix("override ").startswith("hydra/"):
             name = choice.text().replace("${model_engine}", "dp")  # Any other engine is refused.
-            _add_config(command, folder / group, name, f"{package}{place or group}.", item.origin)
+            _add_config(command, folder / group, name, f"{package}{subpackage or group}.", item.origin)
 
 
 def _add_config(command: Command, folder: Path, name: str, package: str, origin: Origin) -> None:
     name = name.removesuffix(".yaml")
     if os.path.isfile(path := folder / f"{name}.yaml"):
         _add_file(command, path, package)
-    elif not (stock := STOCK.fullmatch(name)) or package:
-        raise InputError(f"there is no file {str(path)!r}. {FLATTEN}", origin)
+    elif not (built_in := BUILT_IN_CONFIG.fullmatch(name)) or package:
+        raise InputError(f"there is no file {str(path)!r}. {DUMP_CONFIG_HINT}", origin)
     elif command.written:
-        raise InputError(f"{name} comes after other settings, and would replace them. Put it first.", origin)
-    elif stock[1]:
-        command.add(Written(stock[1], Origin(origin.source, origin.line, "model_engine")))
+        raise InputError(f"{name} comes after other settings, and would override them. Put it first.", origin)
+    elif built_in[1]:
+        command.add(Entry(built_in[1], Origin(origin.source, origin.line, "model_engine")))

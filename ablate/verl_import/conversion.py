@@ -1,4 +1,4 @@
-"""A sweep in the making, and the account of what became of each key that the user set."""
+"""The sweep being built, and a record of what happened to each key that the user set."""
 
 import math
 from collections.abc import Collection
@@ -8,20 +8,20 @@ from typing import Any
 
 from ablate.errors import InputError, Origin
 from ablate.verl_import import keys
-from ablate.verl_import.command import Command, Written
+from ablate.verl_import.command import Command, Entry
 from ablate.verl_import.interpolation import Resolver
 
-MOST_SUGGESTIONS = 50  # Each is a search, and a file that is not verl's has thousands of unknown keys.
-UNSET = "It is empty, left open or removed"
-AT_DEFAULT = "It has verl's default"
-OLD_PLACE = "verl 0.9.1's main_ppo ignores these older keys. They are read here as earlier releases read them."
+MAX_SUGGESTIONS = 50  # Suggestions are slow, and an unrelated YAML file can have thousands of unknown keys.
+UNSET = "Empty, left as ??? or deleted"
+AT_DEFAULT = "Set to verl's default"
+OLD_KEY_NAMES = "verl 0.9.1's main_ppo ignores these older keys. The importer reads them as earlier releases did."
 
 
 @dataclass(frozen=True)
 class ConvertedSetting:
     value: Any
     sources: tuple[str, ...]
-    """The verl keys that decide it. There are none where it stands in for something of verl's."""
+    """The verl keys that determine the value. Empty if the setting substitutes for a verl feature."""
 
 
 @dataclass
@@ -32,80 +32,82 @@ class Fate:
 
     @property
     def kind(self) -> str:
-        """Empty until something has accounted for the key."""
+        """Empty until the key has been classified."""
         return "translated" if self.became else "different" if self.differences else self.no_effect and "no_effect"
 
 
 class Conversion:
-    """A reader that meets a wrong value records it and returns the default, so that one pass finds every fault."""
+    """The getters record an invalid value and return the default instead, so that one pass finds every error."""
 
     def __init__(self, command: Command) -> None:
         self.settings: dict[str, ConvertedSetting] = {}
         self.tricks: dict[str, ConvertedSetting] = {}
         self.differences: dict[str, list[str]] = {}
-        """Each one, with the user's keys that it concerns."""
+        """Each difference from verl, with the user's keys that it concerns."""
         self.fates = {entry: Fate() for entry in command.written}
-        self.refusals = {str(error): error for error in command.faults}
-        self._refused: set[Written] = set()
-        self._entries: dict[str, Written] = {}
+        self.refusals = {str(error): error for error in command.errors}
+        self._refused: set[Entry] = set()
+        self._entries: dict[str, Entry] = {}
         values = {key: entry.value for key, entry in command.current.items() if not entry.is_deleted}
         self._resolver = Resolver(keys.REFERABLE | values)
         for entry in command.current.values():
             try:
                 entry.value = None if entry.is_deleted else self._resolver.value(entry.key)
             except InputError as error:
-                entry.fault = error.message
-        # Present places come first, so that an older one finds them.
-        for entry in sorted(command.written, key=lambda each: keys.present_place(each.key) != each.key):
-            self._admit(entry, is_current=command.current.get(entry.key) is entry)
+                entry.error = error.message
+        # Keys with current names go first, so that a key with an older name can be compared with them.
+        for entry in sorted(command.written, key=lambda entry: keys.present_place(entry.key) != entry.key):
+            self._register(entry, is_current=command.current.get(entry.key) is entry)
 
-    def _admit(self, entry: Written, *, is_current: bool) -> None:
+    def _register(self, entry: Entry, *, is_current: bool) -> None:
         fate, rule, key = self.fates[entry], keys.rule_for(entry.key), keys.present_place(entry.key)
         is_section = not rule and keys.is_section(key)
         is_unknown = not rule and not is_section
         if not is_current and entry.value not in ("???", {}):
-            fate.no_effect = "A later setting replaces it"
+            fate.no_effect = "Overridden by a later setting"
         elif is_unknown and entry.key in self._resolver.referrers:
             fate.became.append(f"the value of {self._resolver.referrers[entry.key]}")
         elif is_unknown and not (entry.is_deleted and self._was_set_before(entry)):
-            self._refuse(entry, "unknown key." + (_suggestion(key) if len(self.refusals) < MOST_SUGGESTIONS else ""))
+            self._refuse(entry, "unknown key." + (_suggestion(key) if len(self.refusals) < MAX_SUGGESTIONS else ""))
         elif not is_current:
             fate.no_effect = UNSET
-        elif key in keys.OPTIONAL_SECTIONS and entry.value is None and not entry.fault:
-            fate.no_effect = "It belongs to a feature that is off"
-        elif is_section and not (entry.value is None and keys.rule_for(f"{key}.*") and not entry.fault):
-            self._refuse(entry, "this is a section. Set the keys in it.")
+        elif key in keys.OPTIONAL_SECTIONS and entry.value is None and not entry.error:
+            fate.no_effect = "Part of a feature that is turned off"
+        elif is_section and not (entry.value is None and keys.rule_for(f"{key}.*") and not entry.error):
+            self._refuse(entry, "this is a section. Set the keys inside it instead.")
         elif entry.is_deleted and key in keys.TRANSLATED:
-            self._refuse(entry, "without this key verl may fail, or fall back on another default. Give its value.")
+            self._refuse(
+                entry, "without this key verl may fail, or use a different default. Set it instead of deleting it."
+            )
         elif entry.is_deleted or is_section or (key != entry.key and entry.value is None):
             fate.no_effect = UNSET
-        elif not (rival := self._entries.get(key)):
+        elif not (alias := self._entries.get(key)):
             self._entries[key] = entry
-        elif entry.value in (rival.value, keys.DEFAULTS.get(key)):
-            fate.no_effect = f"{rival.key} decides"
-        elif rival.value == keys.DEFAULTS.get(key):
-            self._entries[key], self.fates[rival].no_effect = entry, f"{entry.key} decides"
+        elif entry.value in (alias.value, keys.DEFAULTS.get(key)):
+            fate.no_effect = f"{alias.key} takes precedence"
+        elif alias.value == keys.DEFAULTS.get(key):
+            self._entries[key], self.fates[alias].no_effect = entry, f"{entry.key} takes precedence"
         else:
-            self._refuse(entry, f"this is an older name of {rival.key}, which has another value. Keep one.")
+            self._refuse(entry, f"this is an older name of {alias.key}, which has a different value. Keep one of them.")
 
-    def _was_set_before(self, entry: Written) -> bool:
+    def _was_set_before(self, entry: Entry) -> bool:
         return any(f"{each.key}.".startswith(f"{entry.key}.") for each in self.fates if not each.is_deleted)
 
     def value(self, key: str) -> Any:
-        if (entry := self._entries.get(key)) and not entry.fault:
+        if (entry := self._entries.get(key)) and not entry.error:
             return entry.value
         if entry:
-            self._refuse(entry, entry.fault)
+            self._refuse(entry, entry.error)
         return self._default(key)
 
     def _default(self, key: str) -> Any:
         default = keys.DEFAULTS.get(key)
         return self.value(default[2:-1]) if str(default).startswith("${") and default else default
 
-    def _checked(self, key: str, is_right: bool, wanted: str) -> Any:
-        if is_right:
+    def _checked(self, key: str, is_valid: bool, expected: str) -> Any:
+        if is_valid:
             return self.value(key)
-        self.refuse(key, f"should be {wanted}, but is {self.value(key)!r:.80}.")
+        self.refuse(key, f"should be {expected}, but is {self.value(key)!r:.80}.")
         return keys.DEFAULTS.get(key)
 
     def flag(self, key: str) -> bool:
@@ -113,17 +115,17 @@ class Conversion:
 
     def number(self, key: str) -> float:
         value = self.value(key)
-        found = self._checked(key, type(value) in (int, float) and math.isfinite(value), "a finite number")
-        return found if isinstance(found, int | float) else 1
+        checked = self._checked(key, type(value) in (int, float) and math.isfinite(value), "a finite number")
+        return checked if isinstance(checked, int | float) else 1
 
-    def whole(self, key: str, least: int = 1) -> int:
+    def integer(self, key: str, minimum: int = 1) -> int:
         value = self.value(key)
-        found = self._checked(key, type(value) is int and value >= least, f"a whole number of at least {least}")
-        return found if isinstance(found, int) else 1
+        checked = self._checked(key, type(value) is int and value >= minimum, f"an integer of at least {minimum}")
+        return checked if isinstance(checked, int) else 1
 
     def limit(self, key: str) -> int | None:
-        """A count that null, 0 and -1 turn off."""
-        return None if self.value(key) is None else max(0, self.whole(key, least=-1)) or None
+        """A positive count, or None if the value is null, 0 or -1."""
+        return None if self.value(key) is None else max(0, self.integer(key, minimum=-1)) or None
 
     def text(self, key: str) -> str:
         value = self.value(key)
@@ -132,7 +134,7 @@ class Conversion:
     def choice(self, key: str, choices: Collection[str]) -> str:
         if isinstance(value := self.value(key), str) and value in choices:
             return value
-        self.refuse(key, f"{value!r:.80} is not supported. These are: {', '.join(choices)}.")
+        self.refuse(key, f"{value!r:.80} is not supported. Choose from: {', '.join(choices)}.")
         return str(keys.DEFAULTS[key] or next(iter(choices)))
 
     def is_set(self, key: str) -> bool:
@@ -163,17 +165,17 @@ class Conversion:
         for key in filter(self.is_set, sources):
             self.fates[self._entries[key]].became.append(outcome)
             if self._entries[key].key != key and self.is_changed(key):
-                self.differs(OLD_PLACE, key)
+                self.differs(OLD_KEY_NAMES, key)
 
     def differs(self, difference: str, *sources: str) -> None:
-        concerned = self.differences.setdefault(difference, [])
+        affected_keys = self.differences.setdefault(difference, [])
         for entry in (self._entries[key] for key in filter(self.is_set, sources)):
-            if entry.key not in concerned:
-                concerned.append(entry.key)
+            if entry.key not in affected_keys:
+                affected_keys.append(entry.key)
                 self.fates[entry].differences.append(difference)
 
     def no_effect(self, reason: str, *sources: str) -> None:
-        """For those of these keys that nothing else accounts for. The first reason stands."""
+        """Applies only to keys that end up neither translated nor different. The first reason given is kept."""
         for fate in (self.fates[self._entries[key]] for key in filter(self.is_set, sources)):
             fate.no_effect = fate.no_effect or reason
 
@@ -183,7 +185,7 @@ class Conversion:
         else:
             self.fail(InputError(reason, self.origin(key)))
 
-    def _refuse(self, entry: Written, reason: str) -> None:
+    def _refuse(self, entry: Entry, reason: str) -> None:
         if entry not in self._refused:
             self._refused.add(entry)
             self.fail(InputError(reason, entry.origin))
@@ -191,8 +193,8 @@ class Conversion:
     def fail(self, error: InputError) -> None:
         self.refusals[str(error)] = error
 
-    def settle_the_rest(self) -> None:
-        """The keys that no translation took. One that could matter is refused, so that none is dropped."""
+    def classify_remaining_keys(self) -> None:
+        """Handles the keys that no translation used. Any that could affect the result is refused, never dropped."""
         for key, entry in self._entries.items():
             if self.fates[entry].kind or not (rule := keys.rule_for(key)):
                 continue
@@ -203,19 +205,19 @@ class Conversion:
             elif rule.kind == "different":
                 self.differs(rule.reason, key)
             else:
-                self.refuse(key, f"{rule.reason or 'this cannot be translated beside the other settings'}.")
+                self.refuse(key, f"{rule.reason or 'this cannot be translated together with the other settings'}.")
 
     def raise_refusals(self) -> None:
         if not self.refusals:
             return
-        places = {text: error.origin or Origin("") for text, error in self.refusals.items()}
-        ordered = sorted(places, key=lambda text: (places[text].line is None, places[text].line or 0))
+        origins = {text: error.origin or Origin("") for text, error in self.refusals.items()}
+        ordered = sorted(origins, key=lambda text: (origins[text].line is None, origins[text].line or 0))
         lines = "".join("\n  " + text.replace("\n", "\\n") for text in ordered)
         raise InputError(f"this verl config cannot be imported:{lines}")
 
 
 def _suggestion(key: str) -> str:
     names = [name for name in (*keys.RULES, *keys.MOVED) if "*" not in name]
-    namesakes = [name for name in names if name.endswith(f".{key}")]
-    nearest = get_close_matches(key, namesakes or names, 1, 0 if namesakes else 0.6)
+    suffix_matches = [name for name in names if name.endswith(f".{key}")]
+    nearest = get_close_matches(key, suffix_matches or names, 1, 0 if suffix_matches else 0.6)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""

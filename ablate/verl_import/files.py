@@ -9,16 +9,16 @@ from ablate.tables.table import Table
 from ablate.tasks.columns import HEADINGS
 from ablate.verl_import.conversion import Conversion
 
-ABSENT = "Not on this machine, and needed to plan the sweep: {}"
+MISSING_PATH = "This path is needed to plan the sweep, but is not on this machine: {}"
 
 
 def local_path(verl: Conversion, key: str, name: str) -> str:
-    """verl looks for a relative path in the working folder, and a sweep would first look beside its own file."""
+    """Makes the path absolute: verl resolves it from the working directory, but a sweep starts from its own folder."""
     if "://" in name:
-        verl.refuse(key, "only local files can be read. Copy it here.")
+        verl.refuse(key, "only local files can be read. Copy it to this machine.")
     if os.path.exists(path := os.path.expanduser(name)):
         return str(Path(path).absolute())
-    verl.differs(ABSENT.format(name), key)
+    verl.differs(MISSING_PATH.format(name), key)
     return name
 
 
@@ -37,7 +37,7 @@ def data_paths(verl: Conversion, key: str) -> list[str]:
 
 
 def tables(verl: Conversion, key: str, paths: list[str]) -> list[Table]:
-    """All of them, or none if any is not here."""
+    """The tables in these files, or an empty list if any file is missing."""
     try:
         return [read_table(Path(path), HEADINGS) for path in paths] if all(map(os.path.isfile, paths)) else []
     except InputError as error:

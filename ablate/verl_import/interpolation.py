@@ -23,8 +23,7 @@ TOO_DEEP = f"${{...}} is nested too deeply (the limit is {DEEPEST} levels)."
 
 class Resolver(GrammarVisitor):
     def __init__(self, values: Mapping[str, Any]) -> None:
-        # OmegaConf 2.3 passes the key as text, and 2.4 as an object.
-        super().__init__(lambda key, _: self._look_up(self._absolute(getattr(key, "raw", key))), None, None)
+        super().__init__(self._reference, None, None)
         self._values = values
         self._resolved: dict[str, Any] = {}
         self._stack: list[str] = []
@@ -79,6 +78,9 @@ class Resolver(GrammarVisitor):
         if max(accumulate((char in "{[") - (char in "}]") for char in value)) > DEEPEST:  # It would parse very slowly.
             raise InputError(TOO_DEEP)
         return self.visitConfigValue(parse(value))
+
+    def _reference(self, key: Any, _memo: object) -> Any:
+        return self._look_up(self._absolute(getattr(key, "raw", key)))  # OmegaConf 2.3 passes a plain string.
 
     def _look_up(self, name: str) -> Any:
         if name not in self._values:

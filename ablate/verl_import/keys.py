@@ -1,6 +1,6 @@
-"""Every key that is known, and verl 0.9.1's default for each one that can change the result.
+"""Every known verl key, with verl 0.9.1's default for each one that can affect the result.
 
-`{a,b}` stands for both names, and `*` for any text. tests/peers/test_verl_keys.py holds this against verl's own config.
+`{a,b}` stands for both names, and `*` for any text. tests/peers/test_verl_keys.py checks this against verl's config.
 """
 
 import re
@@ -90,7 +90,7 @@ TRANSLATED: dict[str, Any] = {
 }
 TRANSLATED_MAPPINGS = ("data.apply_chat_template_kwargs.", f"{FUNCTION}.reward_kwargs.")
 
-# Older places of keys and sections. verl 0.9.1's main_ppo no longer reads them.
+# Older names of keys and sections. verl 0.9.1's main_ppo no longer reads them.
 MOVED = {
     f"{ACTOR}.grad_clip": f"{ACTOR}.optim.clip_grad",
     "critic.grad_clip": "critic.optim.clip_grad",
@@ -102,7 +102,7 @@ MOVED = {
     "reward_model.overlong_buffer": OVERLONG,
 }
 
-# By the reason why any value but the default is refused. A key that only matches a `*` has the default null.
+# Only the default is accepted for these keys, grouped by reason. Keys that match a `*` default to null.
 UNSUPPORTED: dict[str, dict[str, Any]] = {
     MULTI_TURN: {
         "env.*": None,
@@ -118,11 +118,11 @@ UNSUPPORTED: dict[str, dict[str, Any]] = {
         **_under(f"{TRAINED}.optim", optimizer="AdamW", optimizer_impl="torch.optim", betas=[0.9, 0.999]),
         f"{TRAINED}.optim.override_optimizer_config{{,.*}}": None,
     },
-    "the model is used as its folder describes it. Save a copy with this change, and name that": {
+    "the model is loaded unchanged from its folder. Save a copy with this change, and use its path": {
         f"{MODELS}.{{custom_chat_template,external_lib,override_config.*,lora_adapter_path}}": None,
         "data.tokenizer": None,
     },
-    "LoRA is for the policy alone, and takes only a rank, an alpha and the modules to adapt": {
+    "LoRA applies only to the policy, and supports only a rank, an alpha and the modules to adapt": {
         f"{MODELS}.{{exclude_modules,target_parameters}}": None,
         "critic.model.lora_rank": 0,
     },
@@ -132,17 +132,17 @@ UNSUPPORTED: dict[str, dict[str, Any]] = {
         **_under(ROLLOUT, quantization=None, quantization_config_file=None, enable_rollout_routing_replay=False),
         "reward.reward_model.rollout.quantization": None,
     },
-    "every response is sampled until its EOS or the limit, by temperature, top-k and top-p alone": _under(
+    "every response is sampled until EOS or the length limit, using only temperature, top-k and top-p": _under(
         ROLLOUT, ignore_eos=False, do_sample=True, over_sample_rate=0, repetition_penalty=1.0
     ),
-    "classes of your own cannot be imported": {
+    "custom classes cannot be imported": {
         "{data.custom_cls,data.datagen,trainer.v1.sampler.custom_sampler,reward.reward_manager.module}.path": None,
         f"{{{ROLLOUT}.agent.custom_async_server.path,data.sampler.class_path}}": None,
         "reward_model.reward_loop_module_path": None,
         "reward.reward_manager.source": "register",
     },
-    "a reward function is given the column data_source": {"data.reward_fn_key": "data_source"},
-    "there is no code sandbox. Call it from a reward function of your own": {"{reward.,}sandbox_fusion.url": None},
+    "reward functions always receive the column data_source": {"data.reward_fn_key": "data_source"},
+    "there is no code sandbox. Call it from a custom reward function": {"{reward.,}sandbox_fusion.url": None},
     "the only rollout correction is token-level truncated importance sampling": _under(
         CORRECTION, rollout_rs=None, bypass_mode=False
     ),
@@ -151,27 +151,27 @@ UNSUPPORTED: dict[str, dict[str, Any]] = {
         "algorithm.{gdpo_reward_keys,gdpo_reward_weights}": None,
         "distillation.enabled": False,
     },
-    "training is synchronous. The trick stale_rollouts measures what a lag costs": {
+    "training is synchronous. The trick stale_rollouts measures the cost of policy lag": {
         "trainer.v1.trainer_mode": "sync",
         "actor_rollout_ref.hybrid_engine": True,
     },
-    "a run samples and trains from its first step": {
+    "a run always samples and trains, starting from its first step": {
         **_under("trainer", val_only=False, resume_from_path=None),
         "skip.{rollout,rollout_tq,async_rollout}.enable": False,
         f"{{{ACTOR}.fsdp_config,critic.fsdp}}.forward_only": False,
     },
-    "the reference is always the starting model": {f"{REF}.model{{,.path}}": None},
+    "the reference model is always the starting model": {f"{REF}.model{{,.path}}": None},
 }
 
-# By what differs, if the key has any value but the default.
+# A non-default value of these keys is reported as a difference from verl. They are grouped by that difference.
 DIFFERENT: dict[str, dict[str, Any]] = {
     "Each run takes all its randomness from one of the sweep's `seeds`.": {
         "data.seed": None,
         f"{{{ENGINES},{ROLLOUT}}}.seed": 42,
         f"{TRAINED}.data_loader_seed": 42,
     },
-    "The problems always come in a random order.": {"data.shuffle": True},
-    "Whole groups are always dealt into mini-batches at random.": {
+    "The problems are always shuffled.": {"data.shuffle": True},
+    "Whole groups are always assigned to mini-batches at random.": {
         f"{TRAINED}.shuffle": False,
         "trainer.balance_batch": True,
     },
@@ -208,17 +208,17 @@ NO_EFFECT: dict[str, list[str]] = {
         "trainer.{resume_mode,default_local_dir,default_hdfs_dir,del_local_ckpt_after_load,esi_redundant_time}",
         "trainer.{max_actor_ckpt_to_keep,max_critic_ckpt_to_keep,checkpoint_callback_class}",
     ],
-    "Memory only. Here train.micro_tokens sizes a forward pass, and rollout.batch_size a sampled batch": [
+    "Affects memory only. In ablate, use train.micro_tokens for training and rollout.batch_size for sampling": [
         f"{TRAINED}.{{ppo_micro_batch_size{{,_per_gpu}},use_dynamic_bsz,ppo_max_token_len_per_gpu}}",
         "critic.forward_{micro_batch_size{,_per_gpu},max_token_len_per_gpu}",
         f"{{{REF},{ROLLOUT}}}.log_prob_{{micro_batch_size{{,_per_gpu}},use_dynamic_bsz,max_token_len_per_gpu}}",
         f"{{{ROLLOUT}.max_num_{{batched_tokens,seqs}},data.val_batch_size}}",
     ],
-    "Memory only. Here train.offload keeps weights and optimizer in main memory": [
+    "Affects memory only. In ablate, train.offload keeps the weights and optimizer state in CPU memory": [
         f"{ENGINES}.{{param_offload,optimizer_offload,offload_policy}}",
         f"{MODELS}.enable_activation_offload",
     ],
-    "Speed or memory only": [
+    "Affects speed or memory only": [
         f"{{{WORKERS},{ENGINES}}}.{{strategy,ulysses_sequence_parallel_size,use_torch_compile,pad_to_length}}",
         f"{{{WORKERS},{ENGINES}}}.entropy_{{from_logits_with_chunking,from_logits_chunk_size,checkpointing}}",
         f"{ENGINES}.{{wrap_policy.*,reshard_after_forward,fsdp_size,forward_prefetch,use_orig_params,turbo_config.*}}",
@@ -238,19 +238,19 @@ NO_EFFECT: dict[str, list[str]] = {
         "reward_model.model.fsdp_config.*",
         "algorithm.filter_groups.max_inflight_gen_batches",
     ],
-    "It belongs to verl's own machinery": [
+    "Internal to verl": [
         "{*._target_,hydra.*,transfer_queue.*,ray_kwargs.{ray_init.num_cpus,timeline_json_file},ray_init.num_cpus}",
         "{actor_rollout_ref.nccl_timeout,trainer.ray_wait_register_center_timeout}",
         "data.return_{raw_input_ids,raw_chat,full_prompt}",
         "{data,critic.model}.trust_remote_code",
         "reward_model.{model.input_tokenizer,model.external_lib,reward_loop_source,reward_loop_class_name}",
     ],
-    "verl works it out from other keys": [f"{{{TRAINED}.optim.total_training_steps,{WORKERS}.rollout_n}}"],
+    "verl computes it from other keys": [f"{{{TRAINED}.optim.total_training_steps,{WORKERS}.rollout_n}}"],
     "Prompts are text, and data with images, video or audio is refused": [
         "data.{image_key,video_key,audio_key,image_patch_size,return_multi_modal_inputs,mm_processor_kwargs.*}",
         f"{ACTOR}.freeze_vision_tower",
     ],
-    "It belongs to a feature that is off": [
+    "Part of a feature that is turned off": [
         f"{{{ENGINES},{ACTOR},{ROLLOUT}}}.qat{{,.*}}",
         f"{{{MODELS},{ROLLOUT}}}.mtp{{,.*}}",
         f"{{{MODELS}.lora.*,critic.model.{{lora_alpha,target_modules}},{ROLLOUT}.multi_turn.*}}",
@@ -263,7 +263,7 @@ NO_EFFECT: dict[str, list[str]] = {
 # fmt: on
 
 OPTIONAL_SECTIONS = (CORRECTION, "algorithm.filter_groups", OVERLONG, *(each[:-1] for each in TRANSLATED_MAPPINGS))
-"""These may be null."""
+"""Sections that may be set to null."""
 
 
 class Rule(NamedTuple):
@@ -273,13 +273,18 @@ class Rule(NamedTuple):
 
 
 RULES = {
-    **{key: Rule("no_effect", why) for why, group in NO_EFFECT.items() for each in group for key in expand(each)},
     **{
-        key: Rule(kind, why, default)
+        key: Rule("no_effect", reason)
+        for reason, group in NO_EFFECT.items()
+        for pattern in group
+        for key in expand(pattern)
+    },
+    **{
+        key: Rule(kind, reason, default)
         for kind, table in (("unsupported", UNSUPPORTED), ("different", DIFFERENT))
-        for why, group in table.items()
-        for each, default in group.items()
-        for key in expand(each)
+        for reason, group in table.items()
+        for pattern, default in group.items()
+        for key in expand(pattern)
     },
     **{key: Rule("translated", default=default) for key, default in TRANSLATED.items()},
     **{f"{prefix}*": Rule("translated") for prefix in TRANSLATED_MAPPINGS},
@@ -297,7 +302,7 @@ def present_place(key: str) -> str:
 
 
 def rule_for(key: str) -> Rule | None:
-    """A key's own rule comes before a pattern's."""
+    """An exact match takes precedence over a wildcard pattern."""
     key = present_place(key)
     return RULES.get(key) or next((RULES[pattern] for pattern in PATTERNS if fnmatchcase(key, pattern)), None)
 

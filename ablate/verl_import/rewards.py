@@ -1,4 +1,4 @@
-"""What scores a response, and DAPO's length penalty and group filter."""
+"""Translates the reward, and DAPO's overlong penalty and group filter."""
 
 import json
 import math
@@ -24,7 +24,7 @@ def translate(verl: Conversion) -> None:
     _scores(verl)
     _overlong_penalty(verl, manager)
     _group_filter(verl)
-    verl.no_effect("It only calls the reward function", MANAGER)
+    verl.no_effect("This reward manager only calls the reward function", MANAGER)
 
 
 def verl_is_installed() -> bool:
@@ -32,23 +32,26 @@ def verl_is_installed() -> bool:
 
 
 def _scores(verl: Conversion) -> None:
-    switch, path = expand("reward.reward_model.{enable,model_path}")
-    trusted = "reward_model.model.trust_remote_code"
+    enable_key, path = expand("reward.reward_model.{enable,model_path}")
+    trust_key = "reward_model.model.trust_remote_code"
     if verl.value(PATH):
-        if verl.flag(switch):
-            verl.refuse(switch, "verl hands a reward function the reward model's server, and there is none here.")
+        if verl.flag(enable_key):
+            verl.refuse(
+                enable_key,
+                "verl passes a reward function the reward model's server, and ablate has none. Use one or the other.",
+            )
         _function(verl)
-    elif verl.flag(switch):
-        options = {"path": files.model_path(verl, path)} | ({"trust_remote_code": True} if verl.flag(trusted) else {})
-        verl.set("rewards", [{"model": options}], switch, path, trusted)
+    elif verl.flag(enable_key):
+        options = {"path": files.model_path(verl, path)} | ({"trust_remote_code": True} if verl.flag(trust_key) else {})
+        verl.set("rewards", [{"model": options}], enable_key, path, trust_key)
         verl.differs(
-            "The reward model runs in transformers, in its own precision, and scores evaluation too. To evaluate by "
-            "the answers, set eval.rewards: [math].",
-            switch,
+            "The reward model runs in transformers, in its own precision, and scores evaluation too. To evaluate "
+            "against the gold answers, set eval.rewards: [math].",
+            enable_key,
         )
     elif verl_is_installed():
         verl.set("rewards", [VERLS_GRADERS], PATH)
-        verl.differs("Runs import verl for its graders, so it must be installed wherever they go.")
+        verl.differs("Runs use verl's graders, so verl must be installed on every machine that runs them.")
     else:
         verl.set("rewards", ["math"])
         verl.differs(
@@ -56,8 +59,8 @@ def _scores(verl: Conversion) -> None:
             "data_source: GSM8K's accepts only `#### N`, DAPO's and AIME's give -1 or 1, and some are not for maths. "
             f"For those, install verl and set rewards: [{VERLS_GRADERS}]."
         )
-    verl.no_effect("There is no reward function of your own", *verl.under(f"{FUNCTION}."))
-    verl.no_effect("There is no reward model", switch, path, trusted)
+    verl.no_effect("No custom reward function is set", *verl.under(f"{FUNCTION}."))
+    verl.no_effect("There is no reward model", enable_key, path, trust_key)
 
 
 def _function(verl: Conversion) -> None:
@@ -71,61 +74,63 @@ def _function(verl: Conversion) -> None:
     if not name.isidentifier():
         verl.refuse(NAME, "should be a function's name.")
     arguments: dict[str, Any] = {}
-    for key in (given := verl.under(prefix := f"{FUNCTION}.reward_kwargs.")):
+    for key in (argument_keys := verl.under(prefix := f"{FUNCTION}.reward_kwargs.")):
         *outer, last = key.removeprefix(prefix).split(".")
-        place = arguments
+        section = arguments
         for part in outer:
-            place = place.setdefault(part, {}) if isinstance(place.get(part, {}), dict) else {}
-        place[last] = verl.value(key)
+            section = section.setdefault(part, {}) if isinstance(section.get(part, {}), dict) else {}
+        section[last] = verl.value(key)
         try:
-            json.dumps(place[last], allow_nan=False)
+            json.dumps(section[last], allow_nan=False)
         except ValueError:
-            verl.refuse(key, "a sweep holds only finite numbers.")
-    word = f"{path}:{name}"
-    verl.set("rewards", [{word: {"arguments": arguments}} if arguments else word], PATH, NAME, *given)
+            verl.refuse(key, "a sweep cannot contain NaN or infinity.")
+    reward_spec = f"{path}:{name}"
+    verl.set(
+        "rewards", [{reward_spec: {"arguments": arguments}} if arguments else reward_spec], PATH, NAME, *argument_keys
+    )
 
 
 def _overlong_penalty(verl: Conversion, manager: str) -> None:
-    sources = switch, length, factor, end = [
+    sources = enable_key, length, factor, end = [
         *expand(OVERLONG + ".{enable,len,penalty_factor}"),
         "reward.reward_kwargs.max_resp_len",
     ]
-    if verl.flag(switch) and manager != "dapo":
+    if verl.flag(enable_key) and manager != "dapo":
         verl.no_effect("verl applies the overlong penalty only under the reward manager dapo", *sources)
-    elif verl.flag(switch):
+    elif verl.flag(enable_key):
         if not verl.is_set(factor):
-            verl.refuse(factor, "the overlong penalty needs it.")
-        # verl's slope may end elsewhere than at the length limit. The same line is drawn from where it starts.
-        limit, width = verl.settings["rollout.max_tokens"].value, max(1, verl.whole(length))
+            verl.refuse(factor, "the overlong penalty needs this key. Set it.")
+        # verl's penalty ramp need not end at the length limit. This keeps the ramp's start and its slope.
+        limit, width = verl.settings["rollout.max_tokens"].value, max(1, verl.integer(length))
         buffer = limit - (verl.limit(end) or limit) + width
         if buffer > 0 and verl.number(factor):
-            at_limit = verl.number(factor) * (buffer / width)
-            verl.trick("overlong_penalty", *sources, MANAGER, buffer=buffer, factor=at_limit)
+            penalty_at_limit = verl.number(factor) * (buffer / width)
+            verl.trick("overlong_penalty", *sources, MANAGER, buffer=buffer, factor=penalty_at_limit)
     verl.no_effect("No response gets an overlong penalty", *sources)
 
 
 def _group_filter(verl: Conversion) -> None:
-    switch, metric, batches = expand("algorithm.filter_groups.{enable,metric,max_num_gen_batches}")
+    enable_key, metric, batches = expand("algorithm.filter_groups.{enable,metric,max_num_gen_batches}")
     size, prompts = "data.gen_batch_size", verl.settings["rollout.prompts"].value
-    if not verl.flag(switch):
-        verl.no_effect("Groups are not filtered", switch, metric, batches, size)
+    if not verl.flag(enable_key):
+        verl.no_effect("Groups are not filtered", enable_key, metric, batches, size)
         return
-    if most := verl.limit(batches):
-        rounds = math.ceil(most * (verl.limit(size) or prompts) / prompts)
-        verl.trick("dynamic_sampling", switch, metric, batches, size, max_rounds=rounds)
+    if max_batches := verl.limit(batches):
+        rounds = math.ceil(max_batches * (verl.limit(size) or prompts) / prompts)
+        verl.trick("dynamic_sampling", enable_key, metric, batches, size, max_rounds=rounds)
         verl.differs(
-            f"A step that is not full after {rounds} rounds ends the run, as in the DAPO recipe. verl 0.9.1 ignores "
+            f"The run ends if a batch is not full after {rounds} rounds, as in the DAPO recipe. verl 0.9.1 ignores "
             "the limit.",
             batches,
         )
     else:
-        verl.trick("dynamic_sampling", switch, metric, batches, max_rounds=UNLIMITED_ROUNDS)
-        verl.differs(f"A step that is not full after {UNLIMITED_ROUNDS} rounds ends the run. verl 0.9.1 never stops.")
-        verl.no_effect("Sampling goes on until the batch is full", size)
+        verl.trick("dynamic_sampling", enable_key, metric, batches, max_rounds=UNLIMITED_ROUNDS)
+        verl.differs(f"The run ends if a batch is not full after {UNLIMITED_ROUNDS} rounds. verl 0.9.1 never stops.")
+        verl.no_effect("Sampling continues until the batch is full", size)
     name = verl.choice(metric, FILTER_METRICS)
-    counted = {"overlong_penalty"} if "reward" in name else set()
-    counted |= {"kl_reward"} if name == "seq_final_reward" else set()
-    if terms := sorted(counted & verl.tricks.keys()):
+    included_terms = {"overlong_penalty"} if "reward" in name else set()
+    included_terms |= {"kl_reward"} if name == "seq_final_reward" else set()
+    if terms := sorted(included_terms & verl.tricks.keys()):
         verl.differs(f"Groups are filtered by the raw score. verl's `{name}` includes {' and '.join(terms)}.", metric)
     if name == "acc" and verl.value(PATH):
         verl.differs("Groups are filtered by the score. If your function returns an `acc`, verl uses that.", metric)

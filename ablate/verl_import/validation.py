@@ -1,4 +1,4 @@
-"""Checks the result as a sweep is checked, and places each fault at the verl key that led to it."""
+"""Validates the result like any sweep, and reports each error at the verl key that caused it."""
 
 from pathlib import Path
 from typing import Any
@@ -11,23 +11,23 @@ from ablate.spec.settings import Layer
 from ablate.spec.yaml_nodes import Node
 from ablate.verl_import.conversion import Conversion
 
-# These name files, which may be on another machine.
-STAND_INS = {"data.train": {"task": "puzzle"}, "data.eval": None, "rewards": ["math"]}
+# These settings name files that may be on another machine, so placeholders are validated instead.
+PLACEHOLDERS = {"data.train": {"task": "puzzle"}, "data.eval": None, "rewards": ["math"]}
 
 
 def check_sweep(verl: Conversion) -> None:
-    wanted = [(name, STAND_INS.get(name, each.value), each, name) for name, each in verl.settings.items()]
-    wanted += [("tricks", [{name: each.value}], each, "a trick") for name, each in verl.tricks.items()]
+    checks = [(name, PLACEHOLDERS.get(name, setting.value), setting, name) for name, setting in verl.settings.items()]
+    checks += [("tricks", [{name: trick.value}], trick, "a trick") for name, trick in verl.tricks.items()]
     layers = []
-    for name, value, setting, label in wanted:
+    for name, value, setting, label in checks:
         origin = verl.origin(*setting.sources)
         try:
             layers.append(Layer({name: _node(value, origin)}, {}, Path()))
         except InputError as error:
             verl.fail(InputError(f"as {label}: {error.message}", origin))
-    if not verl.refusals:  # Otherwise the settings hold stand-ins, and how they combine means nothing.
-        everywhere = Origin("the imported sweep")
-        draft = stack(load_profile("own", Path(__file__).parent, everywhere), layers, everywhere)
+    if not verl.refusals:  # Refused keys were replaced by defaults, so checking the combination would mislead.
+        sweep_origin = Origin("the imported sweep")
+        draft = stack(load_profile("own", Path(__file__).parent, sweep_origin), layers, sweep_origin)
         try:
             finish(draft, draft, False, catalogue())
         except InputError as error:

@@ -1,4 +1,4 @@
-"""The model, the data, how responses are sampled, and how many steps there are."""
+"""Translates the model, data, sampling and evaluation settings, and the number of steps."""
 
 import re
 from typing import Any
@@ -31,8 +31,8 @@ def _model(verl: Conversion) -> None:
     verl.set("model.path", files.model_path(verl, f"{MODEL}.path"), f"{MODEL}.path")
     for key in (f"{MODEL}.tokenizer_path", f"{MODEL}.hf_config_path"):
         if not same_folder(verl, key):
-            verl.refuse(key, "the tokenizer and the config come from the model's own folder.")
-        verl.no_effect("It is the model's own", key)
+            verl.refuse(key, "the tokenizer and the config must come from the model's folder. Remove this key.")
+        verl.no_effect("Same as the model's path", key)
     if verl.flag(key := f"{MODEL}.trust_remote_code"):
         verl.set("model.trust_remote_code", True, key)
     for key in verl.under(prefix := "data.apply_chat_template_kwargs."):
@@ -41,7 +41,7 @@ def _model(verl: Conversion) -> None:
         verl.set(f"model.template_options.{key.removeprefix(prefix)}", verl.value(key), key)
     for key in verl.under(f"{MODEL}.override_config.") + verl.under("critic.model.override_config."):
         if re.search("(dropout|pdrop)$", key) and verl.value(key) == 0:
-            verl.no_effect("Dropout is always off here", key)
+            verl.no_effect("Dropout is always off in ablate", key)
     rank, alpha, targets = (f"{MODEL}.{name}" for name in ("lora_rank", "lora_alpha", "target_modules"))
     if verl.limit(rank):
         verl.set("lora.rank", verl.limit(rank), rank)
@@ -58,21 +58,23 @@ def _source(verl: Conversion, paths: list[str]) -> dict[str, Any]:
 
 
 def _training_data(verl: Conversion) -> int | None:
-    """Returns the number of rows as verl counts them, repeats and all, if the files are here."""
-    key, most = "data.train_files", "data.train_max_samples"
+    """Returns the number of rows as verl counts them, including duplicates, or None if the files are missing."""
+    key, limit_key = "data.train_files", "data.train_max_samples"
     paths = files.data_paths(verl, key)
     rows, source = sum(map(len, files.tables(verl, key, paths))) or None, _source(verl, paths)
-    verl.differs("Repeated questions, and training questions that are evaluated, are removed. verl keeps them.")
-    if (count := verl.limit(most)) and not (rows and rows <= count):
+    verl.differs(
+        "Duplicate questions, and training questions that are in the evaluation data, are removed. verl keeps them."
+    )
+    if (count := verl.limit(limit_key)) and not (rows and rows <= count):
         source["count"], rows = count, rows and count
-        verl.differs(f"The {count} training problems are another random choice than verl's.", most)
-    verl.set("data.train", source, key, "data.prompt_key", *[most] * ("count" in source))
-    verl.no_effect("Every row is used", most)
+        verl.differs(f"The {count} training problems are a different random sample from verl's.", limit_key)
+    verl.set("data.train", source, key, "data.prompt_key", *[limit_key] * ("count" in source))
+    verl.no_effect("Every row is used", limit_key)
     return rows
 
 
 def _evaluation_data(verl: Conversion) -> None:
-    key, most = "data.val_files", "data.val_max_samples"
+    key, limit_key = "data.val_files", "data.val_max_samples"
     if verl.value(key) is None:
         verl.differs("With no validation files, problems are held out of the training data.", key)
     else:
@@ -80,35 +82,40 @@ def _evaluation_data(verl: Conversion) -> None:
         is_labelled = all("data_source" in table.names for table in files.tables(verl, key, paths))
         source = _source(verl, paths) | ({"by": "data_source"} if is_labelled else {})
         verl.set("data.eval", source, key, "data.prompt_key")
-    if count := verl.limit(most):
-        verl.set("eval.problems", count, most)
-        verl.differs("eval.problems limits each evaluation set, where verl limits them all together.", most)
-    verl.no_effect("Every row is used", most)
+    if count := verl.limit(limit_key):
+        verl.set("eval.problems", count, limit_key)
+        verl.differs("eval.problems limits each evaluation set separately. verl limits their total size.", limit_key)
+    verl.no_effect("Every row is used", limit_key)
 
 
 def _lengths(verl: Conversion) -> None:
     lengths = {}
     for name, part in (("data.max_prompt_tokens", "prompt"), ("rollout.max_tokens", "response")):
-        general, own = f"data.max_{part}_length", f"{ROLLOUT}.{part}_length"
-        lengths[part] = verl.whole(own if verl.is_changed(own) else general)
-        verl.set(name, lengths[part], *[general] * (not verl.is_changed(own)), own)
-        verl.no_effect(f"{own} decides", general)
+        data_key, rollout_key = f"data.max_{part}_length", f"{ROLLOUT}.{part}_length"
+        lengths[part] = verl.integer(rollout_key if verl.is_changed(rollout_key) else data_key)
+        verl.set(name, lengths[part], *[data_key] * (not verl.is_changed(rollout_key)), rollout_key)
+        verl.no_effect(f"{rollout_key} takes precedence", data_key)
     if verl.flag(FILTER):
         verl.set("data.overlong", "filter", FILTER)
         verl.no_effect("Overlong prompts are filtered out", "data.truncation")
         if verl.is_changed(key := f"{ROLLOUT}.prompt_length"):
-            verl.refuse(key, "prompts are filtered and cut at one length. Make it equal data.max_prompt_length.")
+            verl.refuse(
+                key, "ablate filters and truncates prompts at one length. Set this equal to data.max_prompt_length."
+            )
     else:
         truncation = verl.choice("data.truncation", TRUNCATIONS)
         verl.set("data.overlong", TRUNCATIONS[truncation], "data.truncation", FILTER)
         if truncation != "left":
             verl.differs(
-                f"An overlong prompt is treated as data.truncation={truncation} says. verl 0.9.1 ignores that key, "
-                "and cuts on the left. For that, set data.overlong: left.",
+                f"An overlong prompt is handled according to data.truncation={truncation}. verl 0.9.1 ignores that "
+                "key, and truncates on the left. To match it, set data.overlong: left.",
                 "data.truncation",
             )
     if (context := verl.limit(key := f"{ROLLOUT}.max_model_len")) and context < sum(lengths.values()):
-        verl.refuse(key, f"it would cut responses short. Make it at least {sum(lengths.values())}, or lower a length.")
+        verl.refuse(
+            key,
+            f"this would truncate responses. Set it to at least {sum(lengths.values())}, or lower a length limit.",
+        )
     verl.no_effect("Every prompt and response fits", key)
 
 
@@ -119,36 +126,36 @@ def _sampling(verl: Conversion) -> None:
     else:
         verl.set("rollout.engine", ENGINES[name := verl.choice(key, ENGINES)], key)
         if name in ("sglang", "trtllm"):
-            verl.differs(f"vLLM samples in place of {name}.", key)
-    verl.set("rollout.prompts", verl.whole(BATCH), BATCH)
-    size, of_environment = f"{ROLLOUT}.n", "env.rollout.n"
-    if verl.is_changed(of_environment) and verl.is_changed(size):
-        verl.refuse(of_environment, f"{size} sets the group size too. Keep one.")
-    elif verl.is_changed(of_environment):
-        verl.no_effect(f"{of_environment} decides", size)
-        verl.differs(f"Each episode is one response: {MULTI_TURN}.", size := of_environment)
-    verl.set("rollout.group_size", verl.whole(size), size)
+            verl.differs(f"vLLM is used for sampling instead of {name}.", key)
+    verl.set("rollout.prompts", verl.integer(BATCH), BATCH)
+    size, env_size = f"{ROLLOUT}.n", "env.rollout.n"
+    if verl.is_changed(env_size) and verl.is_changed(size):
+        verl.refuse(env_size, f"{size} sets the group size too. Keep one of them.")
+    elif verl.is_changed(env_size):
+        verl.no_effect(f"{env_size} takes precedence", size)
+        verl.differs(f"Each episode is one response: {MULTI_TURN}.", size := env_size)
+    verl.set("rollout.group_size", verl.integer(size), size)
     _distribution(verl, "rollout", ROLLOUT)
 
 
-def _distribution(verl: Conversion, ours: str, theirs: str) -> None:
-    temperature, top_k, top_p = (f"{theirs}.{name}" for name in ("temperature", "top_k", "top_p"))
-    verl.set(f"{ours}.temperature", verl.number(temperature), temperature)
+def _distribution(verl: Conversion, section: str, verl_section: str) -> None:
+    temperature, top_k, top_p = (f"{verl_section}.{name}" for name in ("temperature", "top_k", "top_p"))
+    verl.set(f"{section}.temperature", verl.number(temperature), temperature)
     if verl.number(temperature):
-        verl.set(f"{ours}.top_k", verl.limit(top_k), top_k)
-        verl.set(f"{ours}.top_p", verl.number(top_p), top_p)
+        verl.set(f"{section}.top_k", verl.limit(top_k), top_k)
+        verl.set(f"{section}.top_p", verl.number(top_p), top_p)
     verl.no_effect("Decoding is greedy", top_k, top_p)
 
 
 def _steps(verl: Conversion, rows: int | None) -> None:
-    prompts, wanted = verl.whole(BATCH), None if verl.value(STEPS) is None else verl.whole(STEPS)
-    available = None if rows is None else rows // prompts * verl.whole(EPOCHS)
-    if available == 0:
+    prompts, requested = verl.integer(BATCH), None if verl.value(STEPS) is None else verl.integer(STEPS)
+    epoch_steps = None if rows is None else rows // prompts * verl.integer(EPOCHS)
+    if epoch_steps == 0:
         verl.refuse(BATCH, f"a batch of {prompts} is more than the {rows} training rows.")
-    if available and (wanted is None or available < wanted):
-        verl.set("train.steps", available, EPOCHS, BATCH, STEPS)
-        if wanted:
-            verl.differs(f"verl stops when its epochs are over, at step {available}, and so does this.", STEPS)
+    if epoch_steps and (requested is None or epoch_steps < requested):
+        verl.set("train.steps", epoch_steps, EPOCHS, BATCH, STEPS)
+        if requested:
+            verl.differs(f"verl stops after its last epoch, at step {epoch_steps}, and so does this sweep.", STEPS)
         if verl.flag("algorithm.filter_groups.enable"):
             verl.differs(
                 "An epoch is rows / batch size steps, as in verl 0.9.1. The older DAPO recipe also counts the groups "
@@ -162,16 +169,19 @@ def _steps(verl: Conversion, rows: int | None) -> None:
                 EPOCHS,
             )
     else:
-        verl.set("train.steps", wanted or 10**6, STEPS)  # The stand-in keeps one refusal from causing others.
-        if wanted is None and rows is None:
-            verl.refuse(EPOCHS, f"epochs need the number of rows, and data.train_files is not here. Add {STEPS}=N.")
+        verl.set("train.steps", requested or 10**6, STEPS)  # The placeholder stops one error from causing others.
+        if requested is None and rows is None:
+            verl.refuse(
+                EPOCHS,
+                f"converting epochs to steps needs data.train_files, which is not on this machine. Add {STEPS}=N.",
+            )
         elif rows is None:
-            verl.differs("verl also stops when its epochs are over. Without the data, that cannot be checked.", EPOCHS)
+            verl.differs("verl also stops after its last epoch. That step cannot be computed without the data.", EPOCHS)
         verl.no_effect(f"{STEPS} ends the run first", EPOCHS)
-    if prompts % (size := verl.whole(key := f"{ACTOR}.ppo_mini_batch_size")):
+    if prompts % (size := verl.integer(key := f"{ACTOR}.ppo_mini_batch_size")):
         verl.refuse(key, f"{size} does not divide {BATCH}, which is {prompts}.")
     verl.set("train.minibatches", 1 if prompts % size else prompts // size, key, BATCH)
-    verl.set("train.epochs", verl.whole(f"{ACTOR}.ppo_epochs"), f"{ACTOR}.ppo_epochs")
+    verl.set("train.epochs", verl.integer(f"{ACTOR}.ppo_epochs"), f"{ACTOR}.ppo_epochs")
     if prompts > size and verl.settings["rollout.group_size"].value > 1 and verl.flag("trainer.balance_batch"):
         verl.differs("A mini-batch holds whole groups. verl orders responses by length, which splits groups up.")
 
@@ -179,12 +189,12 @@ def _steps(verl: Conversion, rows: int | None) -> None:
 def _evaluation(verl: Conversion) -> None:
     every, options = "trainer.test_freq", f"{ROLLOUT}.val_kwargs"
     verl.set("eval.every", verl.limit(every) or verl.settings["train.steps"].value, every)
-    verl.set("eval.samples", verl.whole(f"{options}.n"), f"{options}.n")
+    verl.set("eval.samples", verl.integer(f"{options}.n"), f"{options}.n")
     _distribution(verl, "eval", options)
     if verl.number(f"{options}.temperature") and not verl.flag(f"{options}.do_sample"):
         verl.differs(
-            "Evaluation samples, as in verl 0.9.1, which ignores do_sample. Earlier releases were greedy without it: "
-            "for that, set eval.temperature: 0.",
+            "Evaluation uses sampling, as in verl 0.9.1, which ignores do_sample. Earlier releases were greedy without "
+            "it: to match them, set eval.temperature: 0.",
             f"{options}.do_sample",
             f"{options}.temperature",
         )

@@ -90,7 +90,7 @@ def test_whatever_is_in_an_evaluation_or_validation_file_is_never_trained_on(tmp
     assert questions(loaded.validation) < {row["question"] for row in sums(4, 4)}
     assert len(loaded.eval["test"]) == 3
     assert "data.train: removed 6 problems" in loaded.notes[-1]
-    with pytest.raises(InputError, match="no problem is left"):
+    with pytest.raises(InputError, match="no problems are left"):
         dataset(train=file("train", 0), eval=[file("train", 0)])
 
 

@@ -205,7 +205,7 @@ def test_hugging_face_data_sets(tmp_path, monkeypatch):
         assert [count("train", **source), count("eval", **source), count("eval", **source, split="train")] == [5, 3, 5]
         with pytest.raises(InputError, match="Did you mean 'test'"):
             count("eval", **source, split="tests")
-    with pytest.raises(InputError, match=r"cannot load the data set .*main"):
+    with pytest.raises(InputError, match=r"cannot load the dataset .*main"):
         count("train", hub=str(repository))
 
 

@@ -46,11 +46,11 @@ def test_where(file):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ({"where": {"set": "d"}}, "no row of a is"),
+        ({"where": {"set": "d"}}, "no rows in a match the `where` filter"),
         ({"where": {"set": RowRange(max=1)}}, "a.jsonl:1: column 'set' must hold a number"),
         ({"count": 5, "pick": "easiest"}, "unknown column 'difficulty'"),
         ({"count": 6001, "pick": "proportional", "difficulty": "level"}, "only 6000 problems"),
-        ({"by": "question"}, "8000 sets"),
+        ({"by": "question"}, "8000 evaluation sets"),
         ({"split": "train"}, "is a file"),
     ],
 )

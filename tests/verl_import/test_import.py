@@ -267,11 +267,11 @@ def test_no_value_of_a_key_that_matters_goes_unaccounted_or_crashes(others):
         ([f"{ACTOR}.ppo_mini_batch_size=100"], "does not divide"),
         ([f"{ACTOR}.optim.lr=1e-6,2e-6"], "multi-run"),
         ([f"{ROLLOUT}.top_p=2"], f"{ROLLOUT}.top_p: as rollout.top_p"),
-        ([f"{ROLLOUT}.max_model_len=600"], "cut responses short"),
+        ([f"{ROLLOUT}.max_model_len=600"], "would truncate responses"),
         ([f"{MODEL}.lora_rank=8", f"{MODEL}.target_modules=.*proj"], "regular expression"),
         (["critic.model.path=other/model"], "starts from the policy's model"),
         (["trainer.critic_warmup=200"], "gae cannot run"),
-        (["~data.filter_overlong_prompts"], "Give its value"),
+        (["~data.filter_overlong_prompts"], "Set it instead of deleting it"),
         (["data.train_files=hdfs://a/b.parquet"], "only local files"),
         (["python3", "-m", "recipe.dapo.main_dapo"], "Give its YAML file too"),
         (["absent.yaml"], "there is no file"),
@@ -293,7 +293,7 @@ def test_an_override_replaces_or_removes_what_the_file_sets():
     path = config("env: {max_steps: 4}\nmine: {a: 1}\ndata: {train_batch_size: 512}\n")
     result = imported(path, "~env", "~mine", "data.train_batch_size=256", STEPS)
     assert result["sweep"]["base"]["rollout.prompts"] == 256
-    assert [each["reason"] for each in result["keys"][:3]] == ["A later setting replaces it"] * 3
+    assert [each["reason"] for each in result["keys"][:3]] == ["Overridden by a later setting"] * 3
 
 
 def test_a_defaults_list_reads_the_files_beside_it(tmp_path):
@@ -302,7 +302,7 @@ def test_a_defaults_list_reads_the_files_beside_it(tmp_path):
     assert (base(path)["rollout.prompts"], base(path)["rollout.max_tokens"]) == (256, 9)
     assert "Put it first" in refusal(config("defaults: [_self_, ppo_trainer]\ndata: {shuffle: true}\n"))
     assert "--cfg job" in refusal(config("defaults: [absent]\n"))
-    assert "name itself" in refusal(config("defaults: [verl]\n"))
+    assert "include itself" in refusal(config("defaults: [verl]\n"))
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,10 @@ def ending(exit_code: int) -> str:
 
 def _run_module(module: str, *arguments: str) -> None:
     gc.disable()  # Importing torch or MLflow creates little garbage, but collection takes a quarter of the import time.
+    # transformers would import scikit-learn, pandas and SciPy for a feature that is not used here: a fifth of start-up.
+    sys.modules["sklearn"] = None  # type: ignore[assignment]
     main = importlib.import_module(module).main
+    del sys.modules["sklearn"]  # Users' code may still import it.
     gc.freeze()
     gc.enable()
     main(*arguments)

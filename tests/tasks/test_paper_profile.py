@@ -1,4 +1,4 @@
-"""The `paper` profile's data, on made-up rows in the layout and the columns of the real data sets."""
+"""The `paper` profile's data, on made-up rows in the layout and the columns of the real datasets."""
 
 from statistics import fmean
 

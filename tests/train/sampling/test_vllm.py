@@ -21,18 +21,29 @@ VLLM = ["rollout.engine=vllm", f"train.device={DEVICE}", "train.precision=fp32",
 two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs")
 
 
-def run(tmp_path, *overrides):
+@pytest.fixture(scope="module")
+def launcher():
     with closing(LocalLauncher()) as launcher:
-        (folder,) = finish(launcher, jobs_of(launcher, tmp_path, *VLLM, *overrides)[1:])
+        yield launcher
+
+
+def run(launcher, tmp_path, *overrides):
+    (folder,) = finish(launcher, jobs_of(launcher, tmp_path, *VLLM, *overrides)[1:])
     assert folder.outcome().status == "finished", folder.log.read_text()
     return numbers(folder)
 
 
 @two_ranks
-def test_two_ranks_learn_and_the_gap_stays_small_after_updates(tmp_path):
+def test_two_ranks_learn_and_the_gap_stays_small_after_updates(launcher, tmp_path):
     shape = ["rollout.prompts=16", "train.minibatches=4", "train.steps=12", "eval.problems=128", "eval.every=12"]
     steps = run(
-        tmp_path, "train.ranks=2", "rollout.temperature=0.7", "difficulty=easy", "rollout.batch_size=128", *shape
+        launcher,
+        tmp_path,
+        "train.ranks=2",
+        "rollout.temperature=0.7",
+        "difficulty=easy",
+        "rollout.batch_size=128",
+        *shape,
     )
     assert max(step["policy/sampler_gap"] for step in steps[1:]) < 1e-4
     assert steps[-1]["eval/accuracy"] > steps[0]["eval/accuracy"] + 0.1
@@ -40,23 +51,23 @@ def test_two_ranks_learn_and_the_gap_stays_small_after_updates(tmp_path):
 
 
 @two_ranks
-def test_tensor_parallelism_on_another_architecture_with_lora_top_k_and_top_p(tmp_path):
+def test_tensor_parallelism_on_another_architecture_with_lora_top_k_and_top_p(launcher, tmp_path):
     sampling = ["rollout.top_k=3", "rollout.top_p=0.8", "rollout.temperature=1.5", "lora.rank=4", "train.lr=3e-3"]
     segments = set(Path("/dev/shm").glob("*cpushm*"))
-    steps = run(tmp_path, "train.ranks=2", "rollout.tensor_parallel=2", "architecture=neox", *sampling)
+    steps = run(launcher, tmp_path, "train.ranks=2", "rollout.tensor_parallel=2", "architecture=neox", *sampling)
     assert set(Path("/dev/shm").glob("*cpushm*")) <= segments
     assert all(step["policy/sampler_gap"] < 1e-4 and step["update/norm"] > 0 for step in steps[1:])
 
 
-def test_in_bf16_the_weights_arrive_though_the_gap_could_not_show_it(tmp_path):
-    steps = run(tmp_path, "train.precision=bf16", "train.offload=true", "train.activation_checkpointing=true")
+def test_in_bf16_the_weights_arrive_though_the_gap_could_not_show_it(launcher, tmp_path):
+    steps = run(launcher, tmp_path, "train.precision=bf16", "train.offload=true", "train.activation_checkpointing=true")
     assert all(1e-5 < step["policy/sampler_gap"] < 0.05 for step in steps[1:])
 
 
-def test_a_short_run_of_a_pretrained_model(tmp_path):
+def test_a_short_run_of_a_pretrained_model(launcher, tmp_path):
     model = ["model.path=HuggingFaceTB/SmolLM2-135M", "data.train={task: arithmetic}"]
     shape = ["rollout.prompts=2", "rollout.group_size=2", "rollout.max_tokens=8", "eval.problems=2", "train.lr=1e-5"]
-    steps = run(tmp_path, *model, *shape, "rollout.batch_size=8", "tricks=[reward_scale, kl_loss]")
+    steps = run(launcher, tmp_path, *model, *shape, "rollout.batch_size=8", "tricks=[reward_scale, kl_loss]")
     assert all(step["policy/sampler_gap"] < 1e-4 for step in steps[1:])
 
 

@@ -31,6 +31,7 @@ from ablate.run_ids.codebase import (
     read_once,
     with_imports,
 )
+from ablate.run_ids.trick_outline import parameters_of
 
 RELEASE = Path(__file__).with_name("release-0.1.0.zip")
 GOLD_ANSWER = ("ablate.tasks.answers", "gold_answer")
@@ -51,7 +52,7 @@ def of_trick(
     codebase = _trick_codebase(kind.__module__, home, read_module)
     as_released = _trick_alias(kind.name, kind.__module__, home)
     candidates = [as_released] if home is None else _exact_match_first(aliases, as_released)
-    for alias in (each for each in candidates if each and each.trick == kind.name):
+    for alias in (each for each in candidates if each and each.name == kind.name):
         added = kind.model_fields.keys() - alias.parameters
         is_comparable = added <= defaults.keys() and kind.model_fields.keys() >= {*alias.parameters}
         if is_comparable and alias.fingerprint == fingerprint.of_trick(
@@ -66,7 +67,11 @@ def of_function_reward(reward: FunctionReward, aliases: Sequence[CodeAlias]) -> 
     if not reward.code.sources:
         return list(map(file_digest, _installed_sources(reward.code.module)))
     current = _reward_alias(reward.code.sources, reward.call, reward.arguments)
-    matches = (each for each in _exact_match_first(aliases, current) if each.fingerprint == current.fingerprint)
+    matches = (
+        each
+        for each in _exact_match_first(aliases, current)
+        if (each.name, each.fingerprint) == (current.name, current.fingerprint)
+    )
     return next((alias.file_digests for alias in matches), [current.fingerprint])
 
 
@@ -125,8 +130,8 @@ def _trick_alias(name: str, module: str, home: Plugin | None) -> CodeAlias | Non
         return None
     codebase = _trick_codebase(module, home, _read_as_released)
     return CodeAlias(
-        trick=name,
-        parameters=fingerprint.parameters_of(codebase, name),
+        name=name,
+        parameters=[] if home else parameters_of(codebase, name),
         fingerprint=fingerprint.of_trick(codebase, name, {}),
         file_digests=[file_digest(file.text) for file in hashed_files],
     )
@@ -135,7 +140,10 @@ def _trick_alias(name: str, module: str, home: Plugin | None) -> CodeAlias | Non
 def _reward_alias(sources: Mapping[str, str], call: str, arguments: Mapping[str, object]) -> CodeAlias:
     digest = fingerprint.of_reward(loose_files(sources), call, tuple(sorted(arguments)))
     return CodeAlias(
-        trick=None, parameters=[], fingerprint=digest, file_digests=list(map(file_digest, sources.values()))
+        name=f"{call}({', '.join(sorted(arguments))})",
+        parameters=[],
+        fingerprint=digest,
+        file_digests=list(map(file_digest, sources.values())),
     )
 
 

@@ -33,8 +33,12 @@ class Constant:
     """Whether it stands for a parameter at its default. `x * 1` is simplified only then."""
 
 
+@dataclass(frozen=True, eq=False)
 class Variable:
     """A local variable. An outline numbers them in order of appearance, so their names do not count."""
+
+    is_shared: bool = False
+    """Whether something may read it after its function has returned."""
 
 
 def is_literal(value: object) -> bool:
@@ -55,7 +59,15 @@ def binary(left: object, op: ast.operator, right: object) -> object:
     neutral_left, neutral_right = NEUTRAL_OPERANDS.get(type(op), (None, None))
     for operand, neutral, other in ((right, neutral_right, left), (left, neutral_left, right)):
         is_number = isinstance(operand, Constant) and type(operand.value) in (int, float)
-        if isinstance(operand, Constant) and is_number and operand.is_parameter and operand.value == neutral:
+        # Multiplying turns a mask into numbers, and adding two masks is a logical or.
+        is_mask = isinstance(other, list) and other[0] in ("Compare", "Invert", "BitAnd", "BitOr", "BitXor")
+        if (
+            isinstance(operand, Constant)
+            and not is_mask
+            and is_number
+            and operand.is_parameter
+            and operand.value == neutral
+        ):
             return Constant(other.value, is_parameter=True) if isinstance(other, Constant) else other
     return [type(op).__name__, left, right]
 
@@ -76,7 +88,9 @@ def without_needless_names(block: list[Any]) -> list[Any]:
     """Drops `x = x`, and turns `x = E; return x` into `return E`. Both are left where a branch was folded away."""
     block = [each for each in block if not (each[0] == "Assign" and each[1] == [each[2]] and _is_variable(each[2]))]
     match block[-2:]:
-        case [["Assign", [Variable() as target], value], ["Return", result]] if result is target:
+        case [["Assign", [Variable() as target], value], ["Return", result]] if (
+            result is target and not target.is_shared
+        ):
             return without_needless_names([*block[:-2], ["Return", value]])
     return block
 

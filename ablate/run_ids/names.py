@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from ablate.run_ids.codebase import Codebase, SourceFile
-from ablate.run_ids.wording import Function, without_wording
+from ablate.run_ids.wording import Function, last_name, without_wording
 
-Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+BUILTINS_THAT_ACT = {"eval", "exec", "filter", "map", "next", "setattr"}
 UNUSED_IN_RUNS = {"RECIPES", "__all__"}
 
 
@@ -31,12 +31,14 @@ class Dotted:
 class Module:
     def __init__(self, file: SourceFile, users_packages: frozenset[str], *, keep_errors: bool) -> None:
         self.file = file
-        self._users_packages = users_packages
+        # A file called like a library gets the library when it imports that name.
+        self._users_packages = users_packages if file.package else users_packages - {file.module}
         tree = without_wording(file.text, keep_errors=keep_errors)
         self.bindings = bindings(tree.body, file.package)
         for node in ast.walk(tree):
             for name in node.names if isinstance(node, ast.Global) else ():
                 self.bindings[name] += [node, node]  # Counted as rebound, so never taken for a constant.
+        self.registers_subclasses = any(map(_runs_code_for_subclasses, ast.walk(tree)))
         self.effects: list[ast.stmt] = []
         """The top-level statements that may change what other code does, whether or not anything names them."""
         self.definitions: dict[str, tuple[ast.stmt, int]] = {}
@@ -55,6 +57,10 @@ class Module:
             return True
         if isinstance(statement, ast.Import | ast.ImportFrom):
             return not all(sole_import(self.bindings[name]) for name in names)
+        if _is_optional_import(statement):
+            return any(
+                self.bindings[name] != binders for name, binders in bindings([statement], self.file.package).items()
+            )
         if any(len(self.bindings[name]) > 1 for name in names):
             return True
         if isinstance(statement, ast.Assign):
@@ -70,7 +76,7 @@ class Module:
         while isinstance(callee, ast.Attribute | ast.Call | ast.Subscript):
             callee = callee.func if isinstance(callee, ast.Call) else callee.value
         if not isinstance(callee, ast.Name) or callee.id not in self.bindings:
-            return isinstance(callee, ast.Lambda) or getattr(callee, "id", "") in ("setattr", "next", "exec", "eval")
+            return isinstance(callee, ast.Lambda) or getattr(callee, "id", "") in BUILTINS_THAT_ACT
         imported = sole_import(self.bindings[callee.id])
         return not imported or imported.module.partition(".")[0] in self._users_packages
 
@@ -159,3 +165,22 @@ def _called_at_import(statement: ast.AST) -> Iterator[ast.expr]:
         if isinstance(node, ast.ClassDef):
             yield from (keyword.value for keyword in node.keywords)  # A metaclass.
             yield from (callee for member in node.body for callee in _called_at_import(member))
+
+
+def _runs_code_for_subclasses(node: ast.AST) -> bool:
+    has_metaclass = isinstance(node, ast.keyword) and node.arg == "metaclass" and last_name(node.value) != "ABCMeta"
+    return has_metaclass or (isinstance(node, ast.FunctionDef) and node.name == "__init_subclass__")
+
+
+def _is_optional_import(statement: ast.stmt) -> bool:
+    """`try: import x`, with `except ImportError: x = None` or the like."""
+    return isinstance(statement, ast.Try) and all(
+        isinstance(node, ast.Try | ast.Import | ast.ImportFrom)
+        or (
+            isinstance(node, ast.Assign)
+            and {type(x) for x in (*node.targets, node.value)} == {ast.Name, ast.Constant}
+            and isinstance(node.value, ast.Constant)
+        )
+        for node in ast.walk(statement)
+        if isinstance(node, ast.stmt)
+    )

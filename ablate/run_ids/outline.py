@@ -10,17 +10,20 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ablate.run_ids import folding, names
+from pydantic import BaseModel
+
+from ablate.run_ids import folding, functions, names
 from ablate.run_ids.folding import Constant, Variable
-from ablate.run_ids.names import Comprehension, Dotted, Global, Import, Module
-from ablate.run_ids.wording import Function
+from ablate.run_ids.names import Dotted, Global, Import, Module
+from ablate.run_ids.wording import ANNOTATION_BLIND_DECORATORS, Comprehension, Function, last_name
 
 DYNAMIC_NAMES = (
     *(f"builtins.{name}" for name in ("__import__", "eval", "exec", "globals", "locals", "vars")),
     *("importlib", "inspect", "sys._getframe", "sys.modules"),
 )
 DYNAMIC_ATTRIBUTES = {"__annotations__", "__code__", "__defaults__", "__globals__", "__kwdefaults__", "__subclasses__"}
-READS_ALL_FIELDS = ("model_", "to_spec", "__", "copy", "dict", "json")
+READS_ALL_FIELDS = {"to_spec", *dir(BaseModel)}
+READS_ERRORS = {"exc_info", "exception", "format_exc", "format_exception", "return_exceptions"}
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,10 @@ class Scope:
     module: Module
     variables: ChainMap[str, object] = field(default_factory=ChainMap)
     is_class: bool = False
+    changes_in_place: bool = False
 
     def enter(self, variables: Mapping[str, object]) -> "Scope":
-        return Scope(self.module, self.variables.new_child(dict(variables)))
+        return replace(self, variables=self.variables.new_child(dict(variables)), is_class=False)
 
 
 class Outliner:
@@ -57,7 +61,7 @@ class Outliner:
         if isinstance(target, Dotted):
             return self._library_name(target)
         if target.name not in target.module.definitions:
-            return ["Global", target.name]  # The module's effects give it its value.
+            return ["Global", self.label(target.module), target.name]  # The module's effects give it its value.
         statement, effects_before = target.module.definitions[target.name]
         if isinstance(statement, ast.Assign) and [type(each) for each in statement.targets] == [ast.Name]:
             try:
@@ -68,6 +72,10 @@ class Outliner:
         if self._is_new(key := statement):
             self.definitions[self._numbers[key]] = [effects_before, self.node(statement, Scope(target.module))]
         return ["Definition", target.name, self._numbers[key]]
+
+    def label(self, module: Module) -> str:
+        """The first file's name does not count."""
+        return "" if module is next(iter(self.modules.values())) else module.file.module
 
     def call_with_defaults(self, target: Global, known: Mapping[str, Constant], keywords: Sequence[str]) -> object:
         """A function whose `known` parameters have been replaced by their values."""
@@ -85,11 +93,11 @@ class Outliner:
         function, _ = target.module.definitions.get(target.name, (None, 0))
         if not isinstance(function, Function) or function.decorator_list or function.args.vararg:
             return None
-        assigned, scratch = _assigned_names(function), Outliner(self.modules)
+        assigned, scratch = functions.assigned_names(function), Outliner(self.modules)
         defaults = {
             name: scratch.node(default, Scope(target.module))
-            for name, default in _parameters(function.args).items()
-            if isinstance(default, ast.Constant | ast.Name | ast.Attribute | ast.UnaryOp) and name not in assigned
+            for name, (_, _, default) in functions.parameters(function.args).items()
+            if default and name not in assigned
         }
         return {name: replace(x, is_parameter=True) for name, x in defaults.items() if isinstance(x, Constant)}
 
@@ -102,38 +110,38 @@ class Outliner:
     ) -> object:
         """`keywords` are the parameters whose names matter to the callers. By default all of them do."""
         body = node.body if isinstance(node.body, list) else [ast.Return(node.body)]
-        parameters, known = _parameters(node.args), known or {}
+        parameters, known = functions.parameters(node.args), known or {}
         own_nodes = [each for statement in body for each in names.same_scope(statement)]
+        is_shared = functions.may_read_variables_after_return(node)
         variables: dict[str, object] = {
-            name: names.sole_import(binders) or Variable()
+            name: names.sole_import(binders) or Variable(is_shared)
             for name, binders in names.bindings(body, scope.module.file.package).items()
         }
         for declaration in (each for each in own_nodes if isinstance(each, ast.Global | ast.Nonlocal)):
             for name in declaration.names:
                 variables[name] = scope.variables.get(name) if isinstance(declaration, ast.Nonlocal) else None
-        arguments = {each.arg: each for each in ast.walk(node.args) if isinstance(each, ast.arg)}
-        variables |= {name: Variable() for name in parameters} | dict(known)
+        variables |= {name: Variable(is_shared) for name in parameters} | dict(known)
         signature = [
             [
-                next(
-                    kind for kind, x in ast.iter_fields(node.args) if arguments[name] in (x if type(x) is list else [x])
-                ),
+                kind,
                 name if keywords is None or name in keywords else None,
                 variables[name],
-                self.node([default, arguments[name].annotation], scope),
+                self.node([default, argument.annotation], scope),
             ]
-            for name, default in parameters.items()
+            for name, (kind, argument, default) in parameters.items()
             if name not in known
         ]
+        inner = replace(scope.enter(variables), changes_in_place=functions.may_change_a_tensor_in_place(node))
         is_generator = any(isinstance(each, ast.Yield | ast.YieldFrom) for each in own_nodes)
         outside = self.node([getattr(node, "decorator_list", None), getattr(node, "returns", None)], scope)
-        return [type(node).__name__, is_generator, outside, signature, self.block(body, scope.enter(variables))]
+        return [type(node).__name__, is_generator, outside, signature, self.block(body, inner)]
 
     def method(self, node: Function, scope: Scope, defaults: Mapping[str, object]) -> object:
         """A trick's method, in which `self.NAME` is replaced by its value for each name in `defaults`."""
-        first = next(iter(_parameters(node.args)), None)
+        first = next(iter(functions.parameters(node.args)), None)
         is_bound = not any(getattr(each, "id", "") in ("staticmethod", "classmethod") for each in node.decorator_list)
-        if first and is_bound and first not in _assigned_names(node) and not node.args.vararg:
+        self.passes_self_on |= any(last_name(each) not in ANNOTATION_BLIND_DECORATORS for each in node.decorator_list)
+        if first and is_bound and first not in functions.assigned_names(node) and not node.args.vararg:
             return self.function(node, scope, {first: Self(defaults)})
         self.passes_self_on |= is_bound
         return self.function(node, scope)
@@ -187,7 +195,10 @@ class Outliner:
                 is_constant = all(isinstance(item, Constant) for item in items)
                 return Constant(tuple(item.value for item in items)) if is_constant else ["Tuple", items]
             case ast.Assign():
-                return ["Assign", [self._target(each, scope) for each in node.targets], self.node(node.value, scope)]
+                # `y = x * 1` makes a copy, which matters if x or y is then changed in place.
+                is_new_value = scope.changes_in_place and isinstance(node.value, ast.BinOp)
+                targets, value = [self._target(each, scope) for each in node.targets], self.node(node.value, scope)
+                return ["Assign", targets, ["New", value] if is_new_value else value]
             case ast.AugAssign():
                 target = self._target(node.target, scope)
                 result = folding.binary(target, node.op, self.node(node.value, scope))
@@ -201,19 +212,22 @@ class Outliner:
             case ast.FunctionDef() | ast.AsyncFunctionDef():
                 return ["Def", self._bound(node.name, scope), self.function(node, scope)]
             case ast.ClassDef():
-                self.is_dynamic |= "__init_subclass__" in names.bindings(node.body, "")
                 header = self.node([node.bases, node.keywords, node.decorator_list], scope)
-                return ["Class", node.name, self._bound(node.name, scope), header, self._class_body(node, scope)]
+                return [
+                    "Class",
+                    node.name,
+                    self._bound(node.name, scope),
+                    header,
+                    self.block(node.body, replace(scope, is_class=True)),
+                ]
             case ast.ExceptHandler(name=str(name)):
                 self._caught_errors.append(self._bound(name, scope))
                 return ["Except", self.node(node.type, scope), self._caught_errors[-1], self.block(node.body, scope)]
             case ast.Nonlocal() | ast.Global():
-                return [type(node).__name__, [self._bound(name, scope) for name in node.names]]
-            case ast.Raise():
-                return ["Raise", self.node(node.exc, scope)]  # Its cause is only shown in the traceback.
+                return [type(node).__name__, self.label(scope.module), [self._bound(x, scope) for x in node.names]]
             case ast.AST() if isinstance(node, Comprehension):
-                targets = names.bindings([each.target for each in node.generators], "")
-                inner = scope.enter({name: Variable() for name in targets})
+                loop_names = names.bindings([each.target for each in node.generators], "")
+                inner = scope.enter({name: Variable() for name in loop_names})
                 # Python evaluates the first iterable outside the comprehension.
                 return [self.node(node.generators[0].iter, scope), self._fields(node, inner)]
             case ast.AST():
@@ -237,7 +251,7 @@ class Outliner:
         if isinstance(owner, Dotted):
             self.is_dynamic |= not isinstance(node.ctx, ast.Load) and owner.path in self.modules
             return names.attribute_of(self.modules, owner, node.attr)
-        if isinstance(owner, Self) and not node.attr.startswith(READS_ALL_FIELDS):
+        if isinstance(owner, Self) and node.attr not in READS_ALL_FIELDS and not node.attr.startswith("__"):
             is_known = node.attr in owner.defaults and isinstance(node.ctx, ast.Load)
             return Constant(owner.defaults[node.attr], is_parameter=True) if is_known else ["Self", node.attr]
         return ["Attribute", self._value(owner), node.attr]
@@ -259,13 +273,14 @@ class Outliner:
         callee = self.resolve(node.func, scope) if isinstance(node.func, ast.Name | ast.Attribute) else None
         positional = self.node(node.args, scope)
         keywords = [(each.arg, self.node(each.value, scope)) for each in node.keywords]
+        self.reads_an_error |= not READS_ERRORS.isdisjoint([last_name(node), *dict(keywords)])
         is_unpacked = any(isinstance(each, ast.Starred) for each in node.args) or None in dict(keywords)
         if is_unpacked or (defaults := self.constant_defaults(callee)) is None:
             return ["Call", self._value(callee) if callee else self.node(node.func, scope), positional, keywords]
         assert isinstance(callee, Global)
         function = callee.module.definitions[callee.name][0]
         assert isinstance(function, Function)
-        order = [*_parameters(function.args), *[""] * len(positional)]
+        order = [*functions.parameters(function.args), *[""] * len(positional)]
         passed = dict(zip(order, positional, strict=False)) | dict(keywords)
         known = {
             name: default
@@ -289,9 +304,6 @@ class Outliner:
             if scope.is_class or not isinstance(scope.variables.get(name), Import)
         ]
         return bound and ["Import", bound]
-
-    def _class_body(self, node: ast.ClassDef, scope: Scope) -> object:
-        return self.block(node.body, replace(scope, is_class=True))
 
     def _library_name(self, target: Dotted) -> object:
         path, parts = f"{target.path}.", target.path.split(".")
@@ -318,16 +330,3 @@ class Outliner:
             self._numbers[key] = len(self.definitions)
             self.definitions.append(None)
         return is_new
-
-
-def _parameters(arguments: ast.arguments) -> dict[str, ast.expr | None]:
-    """Each parameter's default, in order."""
-    positional = [*arguments.posonlyargs, *arguments.args]
-    defaults = [*[None] * (len(positional) - len(arguments.defaults)), *arguments.defaults, *arguments.kw_defaults]
-    named = {each.arg: default for each, default in zip([*positional, *arguments.kwonlyargs], defaults, strict=True)}
-    return named | {each.arg: None for each in (arguments.vararg, arguments.kwarg) if each}
-
-
-def _assigned_names(function: Function) -> set[str]:
-    nonlocals = {name for node in ast.walk(function) if isinstance(node, ast.Nonlocal) for name in node.names}
-    return nonlocals | set(names.bindings(function.body, ""))

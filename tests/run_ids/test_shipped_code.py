@@ -12,6 +12,7 @@ import pytest
 from ablate.recipe import registry
 from ablate.run_ids import code, fingerprint
 from ablate.run_ids.codebase import read_module
+from ablate.run_ids.trick_outline import ADVISORY
 from support import plan_of, write
 
 SWEEP = "seeds: 1\narms: {a: {recipe: grpo, tricks: [clip_higher], rewards: [task, math, exact]}}\n"
@@ -157,7 +158,7 @@ def test_every_mutation_of_a_tricks_arithmetic_changes_its_fingerprint(name, kin
     methods = [node for node in definition.body if isinstance(node, ast.FunctionDef)]
     fingerprints = [fingerprint.of_trick(codebase, name, {})]
     for method in methods:
-        if method.name not in fingerprint.ADVISORY and "validator" not in ast.dump(method):
+        if method.name not in ADVISORY and "validator" not in ast.dump(method):
             for _ in mutants(method):
                 fingerprints.append(fingerprint.of_trick((replace(first, text=ast.unparse(tree)), *helpers), name, {}))
     assert len(set(fingerprints)) == len(fingerprints) > 1

@@ -1,4 +1,4 @@
-"""What clip_cov and kl_cov share."""
+"""The token covariance helpers shared by clip_cov and kl_cov."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ if TYPE_CHECKING:
 
 
 def of_tokens(inputs: Inputs) -> Tensor:
-    """(A - mean A)(old_logp - mean old_logp), with one value for each token of the mask."""
+    """Return (A - mean A)(old_logp - mean old_logp), with one value per unmasked token."""
     advantages, logp = inputs.advantages[inputs.mask].double(), inputs.old_logp[inputs.mask].double()
     return (advantages - advantages.mean()) * (logp - logp.mean())
 
 
 def highest(scores: Tensor, share: float, mask: Tensor) -> Tensor:
-    """[B, T] bool: the `share` of the mask's tokens with the highest scores, and at least one."""
+    """Return a [B, T] bool mask of the top `share` of unmasked tokens by score. It selects at least one token."""
     rank = scores.argsort(descending=True, stable=True).argsort()
     return mask.masked_scatter(mask, rank < max(1, int(share * len(scores))))

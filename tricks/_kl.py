@@ -1,4 +1,7 @@
-"""The estimators of KL(policy || reference) from the sampled token alone."""
+"""Estimators of KL(policy
+
+reference) that use only the sampled token.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +14,14 @@ Sampled = Literal["k1", "abs", "k2", "k3"]
 
 
 def estimate(estimator: Sampled, logp: Tensor, ref_logp: Tensor) -> Tensor:
-    gap = logp - ref_logp
+    log_ratio = logp - ref_logp
     match estimator:
         case "k1":
-            return gap
+            return log_ratio
         case "abs":
-            return gap.abs()
+            return log_ratio.abs()
         case "k2":
-            return gap.square() / 2
+            return log_ratio.square() / 2
         case "k3":
-            bounded = gap.clamp(min=-20)  # One far-off token must not overflow the whole loss.
-            return (-bounded).expm1() + bounded
+            clamped = log_ratio.clamp(min=-20)  # Keeps one outlier token from overflowing the loss.
+            return (-clamped).expm1() + clamped

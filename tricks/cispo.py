@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 
 class Cispo(Surrogate, OffPolicy):
-    """Clip the importance weight and not the update, so that every token keeps a gradient.
+    """Clip the importance weight instead of the update, so that every token keeps a gradient.
 
-    Token loss = -stopgrad(min(ratio, c)) A logp. The default c is ScaleRL's and TRL's.
+    Token loss = -stopgrad(min(ratio, c)) A logp. The default c matches ScaleRL and TRL.
 
     Source: CISPO, in MiniMax-M1, arXiv:2506.13585.
     """
@@ -29,7 +29,10 @@ class Cispo(Surrogate, OffPolicy):
     def caution(self, others: tuple[Trick, ...]) -> str | None:
         if any(isinstance(other, Baseline) for other in others):
             return None
-        return "there is no baseline: under `tricks` this name is the loss alone. For the method, use `recipe: cispo`."
+        return (
+            "there is no baseline, because listing cispo under `tricks` adds only its loss. For the full method, use "
+            "`recipe: cispo`."
+        )
 
     def token_loss(self, ratio: Tensor, bounds: tuple[float, float], inputs: Inputs) -> Tensor:
         return -ratio.detach().clamp(max=self.c) * inputs.advantages * inputs.logp

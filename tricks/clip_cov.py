@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 class ClipCov(TokenMask):
     """Drop a few of the tokens whose updates would lower the entropy most.
 
-    With cov = (A - mean A)(old_logp - mean old_logp) over the mini-batch, drop a random `share` of all its tokens, and
-    at least one, from those with low < cov < high. They stay in the denominator and keep their penalties.
+    Compute cov = (A - mean A)(old_logp - mean old_logp) over the mini-batch, and drop random tokens among those with
+    low < cov < high. The number dropped is `share` of all the mini-batch's tokens, and at least one. Dropped tokens
+    still count in the loss's denominator, and keep their penalties.
 
     Source: "The Entropy Mechanism of RL for Reasoning Language Models", arXiv:2505.22617.
     """
@@ -37,5 +38,5 @@ class ClipCov(TokenMask):
     def select(self, inputs: Inputs) -> Tensor:
         mask, cov = inputs.mask, _covariance.of_tokens(inputs)
         eligible = (self.low < cov) & (cov < self.high)
-        drawn = _covariance.highest(inputs.uniform(self.name, cov).where(eligible, -1.0), self.share, mask)
-        return ~(drawn & mask.masked_scatter(mask, eligible))
+        sampled = _covariance.highest(inputs.uniform(self.name, cov).where(eligible, -1.0), self.share, mask)
+        return ~(sampled & mask.masked_scatter(mask, eligible))

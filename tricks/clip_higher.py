@@ -4,7 +4,7 @@ from ablate.recipe.slots import UpperClip
 
 
 class ClipHigher(UpperClip):
-    """Raise PPO's upper clip bound, so that unlikely tokens can gain more in one step.
+    """Raise PPO's upper clip bound, so that unlikely tokens can gain more probability in one step.
 
     Token loss = -min(ratio A, clip(ratio, 0.8, 1 + high) A).
 

@@ -4,11 +4,12 @@ from ablate.recipe.slots import LowerClip
 
 
 class ClipLower(LowerClip):
-    """Set PPO's lower clip bound, which limits how far a token with a negative advantage falls in one step.
+    """Set PPO's lower clip bound, which limits how much probability a negative-advantage token loses in one step.
 
-    Token loss = -min(ratio A, clip(ratio, 1 - low, 1.2) A). The default is PPO's own bound, so give `low`.
+    Token loss = -min(ratio A, clip(ratio, 1 - low, 1.2) A). The default equals PPO's usual bound, so set `low` to
+    change anything.
 
-    Source: DAPO, arXiv:2503.14476, which sets the two bounds apart.
+    Source: DAPO, arXiv:2503.14476, which decouples the two bounds.
     """
 
     name = "clip_lower"

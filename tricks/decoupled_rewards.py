@@ -12,11 +12,11 @@ if TYPE_CHECKING:
 
 
 class DecoupledRewards(Baseline, Scale):
-    """Normalise each part of the reward in its group, add the parts, and normalise the sum over the batch.
+    """Normalise each reward component within its group, add the components, and normalise the sum over the batch.
 
-    A = whiten(sum over parts of (r - mean(r over the group)) / (std(r over the group) + 1e-6)). The parts are each
-    of the `rewards` and each reward term, such as overlong_penalty. The batch's mean and variance are `over` its
-    tokens, as in verl, or its responses, as in TRL.
+    A = whiten(sum over components of (r - mean(r over the group)) / (std(r over the group) + 1e-6)). The components are
+    the entries of `rewards` and any reward terms, such as overlong_penalty. `over` selects whether the batch's mean and
+    variance are taken over tokens, as in verl, or over responses, as in TRL.
 
     Source: GDPO, arXiv:2601.05242.
     """
@@ -35,23 +35,33 @@ class DecoupledRewards(Baseline, Scale):
     def clash(self, others: tuple[Trick, ...]) -> str | None:
         for other in others:
             if isinstance(other, TokenReward):
-                return f"it gives every part of the reward the same size, which would cancel {other.name}'s own."
+                return (
+                    f"it normalises every reward component to the same scale, which would cancel {other.name}'s "
+                    "coefficient."
+                )
         return None
 
     def caution(self, others: tuple[Trick, ...]) -> str | None:
         if any(isinstance(other, RewardTerm) for other in others):
             return None
-        return "the reward has one part, so nothing is decoupled. Add a reward, or a term such as overlong_penalty."
+        return (
+            "the reward has only one component, so nothing is decoupled. Add a reward, or a term such as "
+            "overlong_penalty."
+        )
 
     def misfit(self, workload: Workload) -> str | None:
         if len({abs(weight) for weight in workload.reward_weights} - {0}) > 1:
-            return "it gives every part of the reward the same size, which would cancel the weights of the rewards."
+            return (
+                "it normalises every reward component to the same scale, which would cancel the weights of the rewards."
+            )
         return super().misfit(workload)
 
     def subtract(self, inputs: Inputs) -> Tensor:
-        within = inputs.counted, inputs.groups
-        parts = [moments.divide(moments.centre(r, *within), moments.std(r, *within)) for r in inputs.components.T]
-        return sum(parts[1:], parts[0])
+        grouping = inputs.counted, inputs.groups
+        components = [
+            moments.divide(moments.centre(r, *grouping), moments.std(r, *grouping)) for r in inputs.components.T
+        ]
+        return sum(components[1:], components[0])
 
     def rescale(self, advantages: Tensor, inputs: Inputs) -> Tensor:
         if self.over == "responses":

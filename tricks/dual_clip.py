@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class DualClip(Surrogate, OffPolicy):
     """Cap the loss of a token with a negative advantage, which PPO leaves unbounded as its ratio grows.
 
-    Token loss = min(PPO's loss, -c A) where A < 0. verl always has this on.
+    Token loss = min(PPO's loss, -c A) where A < 0. verl always applies this cap.
 
     Source: dual-clip PPO, arXiv:1912.09729.
     """

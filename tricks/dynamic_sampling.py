@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 class DynamicSampling(GroupFilter):
     """Drop groups whose raw scores are all equal, and sample more until the batch is full.
 
-    Keep a group if std(raw scores) > 0. A step that is not full after `max_rounds` rounds ends the run as starved.
+    Keep a group if std(raw scores) > 0. If the batch is still not full after `max_rounds` rounds of sampling, the run
+    ends with the status `starved`.
 
     Source: DAPO, arXiv:2503.14476.
     """

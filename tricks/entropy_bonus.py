@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class EntropyBonus(TokenPenalty):
     """Reward the policy for staying uncertain.
 
-    Token loss -= coef x entropy, over the whole vocabulary at the sampling temperature.
+    Token loss -= coef x entropy, where the entropy is over the whole vocabulary at the sampling temperature.
 
     Source: PPO, arXiv:1707.06347.
     """

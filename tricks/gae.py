@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 class Gae(Critic):
     """Subtract a learned critic's value of each token, by generalised advantage estimation.
 
-    d = r + gamma V(next token) - V(token), and A = d + gamma lam A(next token). V is 0 after the last token, even of a
-    response that was cut off. The critic's target is R = A + V, and its loss is
-    0.5 max((v - R)^2, (clip(v, old v - value_clip, old v + value_clip) - R)^2), aggregated like the policy's. It learns
-    at train.critic_lr, and alone for the first `warmup` steps.
+    d = r + gamma V(next token) - V(token), and A = d + gamma lam A(next token). V is 0 after the last token, even if
+    the response was truncated. The critic's target is R = A + V, and its loss is
+    0.5 max((v - R)^2, (clip(v, old v - value_clip, old v + value_clip) - R)^2), aggregated like the policy loss. The
+    critic's learning rate is train.critic_lr. For the first `warmup` steps, only the critic is trained.
 
     Source: GAE, arXiv:1506.02438, and PPO, arXiv:1707.06347.
     """
@@ -32,7 +32,10 @@ class Gae(Critic):
 
     def misfit(self, workload: Workload) -> str | None:
         if self.warmup >= workload.steps:
-            return f"its warmup of {self.warmup} leaves none of train.steps, {workload.steps}, to the policy."
+            return (
+                f"its warmup of {self.warmup} steps covers all of train.steps ({workload.steps}), so the policy would "
+                "never be trained."
+            )
         return None
 
     def warmup_steps(self) -> int:
@@ -41,12 +44,14 @@ class Gae(Critic):
     def subtract(self, inputs: Inputs) -> Tensor:
         values = inputs.values.detach().double()
         advantages = values.new_zeros(values.shape)
-        next_value = running = values.new_zeros(len(values))
-        for place in reversed(range(values.shape[1])):
-            surprise = inputs.token_rewards[:, place] + self.gamma * next_value - values[:, place]
-            is_token = inputs.mask[:, place]
-            advantages[:, place] = running = (surprise + self.gamma * self.lam * running).where(is_token, running)
-            next_value = values[:, place].where(is_token, next_value)
+        next_value = next_advantage = values.new_zeros(len(values))
+        for position in reversed(range(values.shape[1])):
+            td_error = inputs.token_rewards[:, position] + self.gamma * next_value - values[:, position]
+            is_token = inputs.mask[:, position]
+            advantages[:, position] = next_advantage = (td_error + self.gamma * self.lam * next_advantage).where(
+                is_token, next_advantage
+            )
+            next_value = values[:, position].where(is_token, next_value)
         return advantages
 
     def targets(self, inputs: Inputs) -> Tensor:
@@ -56,7 +61,7 @@ class Gae(Critic):
         error = (inputs.values - inputs.returns).square()
         if self.value_clip is None:
             return error / 2
-        held_back = inputs.values.clamp(inputs.old_values - self.value_clip, inputs.old_values + self.value_clip)
-        clipped_error = (held_back - inputs.returns).square()
+        clipped_values = inputs.values.clamp(inputs.old_values - self.value_clip, inputs.old_values + self.value_clip)
+        clipped_error = (clipped_values - inputs.returns).square()
         inputs.note("critic/clipped", clipped_error > error, inputs.mask)
         return error.maximum(clipped_error) / 2

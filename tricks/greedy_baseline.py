@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 class GreedyBaseline(Baseline):
     """Subtract the reward of the greedy response to the same prompt.
 
-    A = r - r(greedy response). That response gets the same reward transform and terms, is not trained on, and counts
-    among the generated tokens.
+    A = r - r(greedy response). The greedy response gets the same reward transform and reward terms as the others. It is
+    not trained on, but it counts towards the number of generated tokens.
 
     Source: ReMax, arXiv:2310.10505.
     """

@@ -27,16 +27,16 @@ class GroupStd(Scale):
         baseline = next((other for other in others if isinstance(other, Baseline)), None)
         if baseline and baseline.centres_groups:
             return None
-        mend = (f"Replace {baseline.name} with" if baseline else "Add") + " group_mean or leave_one_out"
-        return f"a group of nearly equal rewards that is not centred would be divided by nearly 0. {mend}."
+        fix = (f"Replace {baseline.name} with" if baseline else "Add") + " group_mean or leave_one_out"
+        return f"without a group baseline, a group of nearly equal rewards would be divided by a std near 0. {fix}."
 
     def caution(self, others: tuple[Trick, ...]) -> str | None:
-        added = [other.name for other in others if isinstance(other, TokenReward)]
-        if not added or any(isinstance(other, GroupFilter) for other in others):
+        token_rewards = [other.name for other in others if isinstance(other, TokenReward)]
+        if not token_rewards or any(isinstance(other, GroupFilter) for other in others):
             return None
         return (
-            f"a group of equal scores gets full-size advantages from {added[0]} alone, however small its coefficient. "
-            "Use kl_loss or batch_std, or add dynamic_sampling."
+            f"a group of equal scores gets full-size advantages from {token_rewards[0]} alone, however small its "
+            "coefficient. Use kl_loss or batch_std, or add dynamic_sampling."
         )
 
     def rescale(self, advantages: Tensor, inputs: Inputs) -> Tensor:

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
 
 
 class HighEntropyTokens(TokenMask):
-    """Train only on the tokens at which the policy was least sure.
+    """Train only on the tokens where the policy had the highest entropy.
 
-    Keep a token if the old policy's entropy there is at least the mini-batch's (1 - share) quantile. The other tokens
-    stay in the denominator and keep their penalties, as in TRL.
+    Keep a token if the old policy's entropy at that position is at least the mini-batch's (1 - share) quantile. The
+    other tokens still count in the loss's denominator and keep their penalties, as in TRL.
 
     Source: "Beyond the 80/20 Rule", arXiv:2506.01939.
     """

@@ -13,10 +13,11 @@ if TYPE_CHECKING:
 
 
 class KlCov(SelectivePenalty, OffPolicy):
-    """Hold back the few tokens whose updates would lower the entropy most.
+    """Apply a KL penalty to the few tokens whose updates would lower the entropy most.
 
-    With cov = (A - mean A)(old_logp - mean old_logp) over the mini-batch, token loss += coef x |logp - old_logp| on the
-    `share` of tokens with the highest cov, and at least one. The published method has no clipping: add no_clip.
+    Compute cov = (A - mean A)(old_logp - mean old_logp) over the mini-batch. For the `share` of tokens with the highest
+    cov, and at least one, token loss += coef x |logp - old_logp|. The published method does not clip, so add no_clip to
+    match it.
 
     Source: "The Entropy Mechanism of RL for Reasoning Language Models", arXiv:2505.22617.
     """

@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 
 
 class KlLoss(TokenPenalty):
-    """Add a penalty for leaving the starting model to each token's loss.
+    """Add a KL penalty against the reference model, which is the initial policy, to each token's loss.
 
     Token loss += coef x KL. With d = logp - ref_logp, the estimators are k1 = d, abs = |d|, k2 = d^2 / 2 and
     k3 = exp(-d) + d - 1. `full` is the exact KL over the vocabulary, which the caller passes as `ref_kl`. As a loss,
-    k1 has an expected gradient of 0 on fresh samples, and so holds nothing back.
+    k1 has an expected gradient of 0 on on-policy samples, so it does not constrain the policy.
 
     Source: GRPO, in DeepSeekMath, arXiv:2402.03300, which uses k3.
     """

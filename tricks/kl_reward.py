@@ -14,12 +14,13 @@ if TYPE_CHECKING:
 
 
 class KlReward(TokenReward):
-    """Take a penalty for leaving the starting model from each token's reward.
+    """Subtract a KL penalty against the reference model, which is the initial policy, from each token's reward.
 
-    Token reward = -coef x KL(the policy that sampled, the reference), with the estimators of kl_loss. A baseline that
-    compares responses sees their sum. Otherwise a token's advantage counts those from it on. With a `target`, after
-    each step coef *= 1 + clip(kl / target - 1, -0.2, 0.2) x responses / horizon, where kl is the mean over responses
-    of their mean token KL.
+    Token reward = -coef x KL(sampling policy, reference), with the same estimators as kl_loss. A baseline that compares
+    responses sees the sum of each response's token rewards. Otherwise, a token's advantage includes the token rewards
+    from that token onwards. With a `target`, the coefficient adapts after each step:
+    coef *= 1 + clip(kl / target - 1, -0.2, 0.2) x responses / horizon, where kl is each response's mean token KL,
+    averaged over the responses.
 
     Source: Ziegler et al., arXiv:1909.08593.
     """
@@ -37,7 +38,7 @@ class KlReward(TokenReward):
 
     def misfit(self, workload: Workload) -> str | None:
         if self.target and 0.2 * workload.responses >= self.horizon:
-            return f"one step of {workload.responses} responses could take coef to 0 or below. Raise its horizon."
+            return f"one step of {workload.responses} responses could reduce coef to 0 or below. Raise its `horizon`."
         return None
 
     def first_state(self) -> dict[str, float]:

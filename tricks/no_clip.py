@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 class NoClip(Surrogate, OffPolicy):
     """Remove PPO's clipping.
 
-    Token loss = -ratio A. At a ratio of 1 its gradient is REINFORCE's.
+    Token loss = -ratio A. At a ratio of 1 the gradient is the same as in REINFORCE.
 
     Source: PPO, arXiv:1707.06347, where it is the objective that clipping replaces.
     """

@@ -10,10 +10,10 @@ if TYPE_CHECKING:
 
 
 class OverlongFilter(TokenMask):
-    """Leave responses that were cut off without EOS out of the loss.
+    """Exclude truncated responses, which have no EOS, from the loss.
 
-    They leave its numerator and its denominator. Their rewards still count in the mean and the std, as in ROLL,
-    unless `in_statistics` is false.
+    They are removed from both the numerator and the denominator of the loss. Their rewards still count in the mean and
+    the std, as in ROLL, unless `in_statistics` is false.
 
     Source: DAPO, arXiv:2503.14476.
     """

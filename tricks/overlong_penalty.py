@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 class OverlongPenalty(RewardTerm):
     """Lower the reward of a response that comes near the length limit.
 
-    r += factor x min(0, -(length - (max_tokens - buffer)) / buffer). `buffer` counts tokens, and is a fifth of
-    max_tokens unless set.
+    r += factor x min(0, -(length - (max_tokens - buffer)) / buffer). `buffer` is a number of tokens, and defaults to
+    one fifth of max_tokens.
 
     Source: DAPO, arXiv:2503.14476.
     """
@@ -28,7 +28,7 @@ class OverlongPenalty(RewardTerm):
 
     def misfit(self, workload: Workload) -> str | None:
         if self.buffer and self.buffer > workload.max_tokens:
-            return f"its buffer of {self.buffer} tokens is longer than rollout.max_tokens, {workload.max_tokens}."
+            return f"its buffer of {self.buffer} tokens is longer than rollout.max_tokens ({workload.max_tokens})."
         return None
 
     def term(self, inputs: Inputs) -> Tensor:

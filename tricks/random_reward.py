@@ -12,9 +12,9 @@ if TYPE_CHECKING:
 
 
 class RandomReward(RewardTransform):
-    """Replace the score by a coin flip, as a control for gains that need no true signal.
+    """Replace the score with a coin flip, as a control for gains that do not depend on a real reward signal.
 
-    r = 1 with chance p, and else 0. Evaluation, reward/raw and the group filters still see the true score.
+    r = 1 with probability p, and 0 otherwise. Evaluation, reward/raw and the group filters still see the true score.
 
     Source: "Spurious Rewards", arXiv:2506.10947.
     """

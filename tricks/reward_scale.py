@@ -32,14 +32,20 @@ class RewardScale(RewardTransform):
         return self
 
     def redundant(self, others: tuple[Trick, ...]) -> str | None:
-        shift = [each.name for each in others if isinstance(each, Baseline | Scale) and each.cancels_shift]
-        factor = [each.name for each in others if isinstance(each, Scale) and each.cancels_factor]
-        if any(isinstance(each, Critic | TokenReward) for each in others) or not (shift and factor):
+        shift_cancellers = [
+            other.name for other in others if isinstance(other, Baseline | Scale) and other.cancels_shift
+        ]
+        scale_cancellers = [other.name for other in others if isinstance(other, Scale) and other.cancels_factor]
+        if any(isinstance(other, Critic | TokenReward) for other in others) or not (
+            shift_cancellers and scale_cancellers
+        ):
             return None
-        # An added term has a size of its own, beside which the score's size matters, unless the two are kept apart.
-        if any(isinstance(each, RewardTerm) for each in others) and not any("components" in x.needs for x in others):
+        # The score's scale relative to an added reward term matters, unless the two are normalised separately.
+        if any(isinstance(other, RewardTerm) for other in others) and not any(
+            "components" in other.needs for other in others
+        ):
             return None
-        return f"it is undone by {' and '.join(dict.fromkeys(shift + factor))}."
+        return f"it is undone by {' and '.join(dict.fromkeys(shift_cancellers + scale_cancellers))}."
 
     def transform(self, inputs: Inputs) -> Tensor:
         return self.low + (self.high - self.low) * inputs.rewards

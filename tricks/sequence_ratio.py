@@ -12,9 +12,9 @@ if TYPE_CHECKING:
 class SequenceRatio(Ratio, OffPolicy):
     """Give all the tokens of a response one ratio, so that they are clipped together.
 
-    ratio = exp(mean over the response of (logp - old_logp)). Each token's gradient flows through its own logp. That is
-    the paper's GSPO-token, and equals GSPO where a response's tokens share their advantage and weight. This ratio stays
-    much nearer to 1 than a token's, so the `gspo` recipe also narrows the bounds.
+    ratio = exp(mean over the response of (logp - old_logp)). Each token's gradient flows through its own logp. This is
+    the paper's GSPO-token, which equals GSPO when all the tokens of a response have the same advantage and weight. A
+    sequence ratio stays much closer to 1 than a token ratio, so the `gspo` recipe also narrows the clip bounds.
 
     Source: GSPO, arXiv:2507.18071.
     """

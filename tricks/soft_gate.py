@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class SoftGate(Surrogate, OffPolicy):
-    """Let a token's gradient fade smoothly as its ratio leaves 1, in place of clipping.
+    """Replace clipping with a smooth gate, which shrinks a token's gradient as its ratio moves away from 1.
 
     Token loss = -(4 / tau) sigmoid(tau (ratio - 1)) A, with `tau_pos` where A > 0 and `tau_neg` elsewhere.
 

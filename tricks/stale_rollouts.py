@@ -4,12 +4,13 @@ from ablate.recipe.slots import SamplerLag
 
 
 class StaleRollouts(SamplerLag):
-    """Sample from old weights, to measure what asynchronous RL costs in learning.
+    """Sample from old weights, to measure how much the staleness of asynchronous RL hurts learning.
 
-    The sampler takes new weights after each `every` steps. Evaluation uses the current ones. The ratio still starts at
-    1 in each step, so nothing corrects for the lag unless truncated_is does. Only ablate's own loop applies this trick.
+    The sampler's weights are updated once per `every` steps. Evaluation uses the current weights. The ratio still
+    starts at 1 in each step, so the lag is not corrected unless you add truncated_is. This trick works only in ablate's
+    own training loop.
 
-    Source: a control, after AReaL, arXiv:2505.24298.
+    Source: a control, based on AReaL, arXiv:2505.24298.
     """
 
     name = "stale_rollouts"

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class TokenLevelLoss(Aggregation):
-    """Give every token the same weight, where the default gives every response the same weight.
+    """Give every token the same weight. By default, every response has the same weight instead.
 
     Loss = sum(token losses) / count(unmasked tokens), over the whole mini-batch.
 

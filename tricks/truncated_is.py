@@ -12,11 +12,12 @@ if TYPE_CHECKING:
 
 
 class TruncatedIs(Correction):
-    """Correct for a sampler whose probabilities are not quite the learner's.
+    """Correct for the mismatch between the sampler's and the learner's token probabilities.
 
-    The surrogate's token loss is multiplied by min(the learner's old probability / the sampler's, cap). It has work to
-    do in bf16 and under stale_rollouts. It does not undo top-k or top-p. With vLLM, a lag and such a cut together, the
-    weight is off by the ratio of the masses that the two policies keep.
+    The surrogate's token loss is multiplied by min(the learner's old probability / the sampler's probability, cap).
+    This matters in bf16 and with stale_rollouts. It does not correct for top-k or top-p truncation. If vLLM, stale
+    rollouts and such truncation are all used together, the weight is off by the ratio of the probability masses that
+    the two policies keep.
 
     Source: truncated importance sampling, as in verl's rollout correction.
     """

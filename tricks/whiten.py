@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Whiten(Scale):
-    """Give the batch's token advantages a mean of 0 and a variance of 1.
+    """Normalise the batch's token advantages to a mean of 0 and a variance of 1.
 
     A = (A - mean(A)) / sqrt(var(A) + 1e-8), over the tokens of the batch, with the unbiased variance. A long response
     therefore counts for more than a short one.

@@ -14,10 +14,10 @@ def centre(values: Tensor, counted: Tensor, groups: Tensor | None = None) -> Ten
     """Subtract from each value the mean of its group's counted values. With no `groups`, the batch is one group."""
     groups = counted.long() * 0 if groups is None else groups
     # Shifting by the group's minimum makes equal rewards exactly 0, which leaves no rounding error to amplify.
-    least = values.new_zeros(len(values)).scatter_reduce(
+    minimum = values.new_zeros(len(values)).scatter_reduce(
         0, groups[counted], values[counted], "amin", include_self=False
     )
-    shifted = (values - least[groups]).where(counted, 0.0)
+    shifted = (values - minimum[groups]).where(counted, 0.0)
     mean = total(shifted, groups) / total(counted.to(values.dtype), groups).clamp(min=1)
     return (shifted - mean).where(counted, 0.0)
 
@@ -30,7 +30,7 @@ def std(values: Tensor, counted: Tensor, groups: Tensor | None = None) -> Tensor
 
 
 def divide(advantages: Tensor, spread: Tensor) -> Tensor:
-    """advantages / (spread + 1e-6), or 0 where the spread is 0."""
+    """Return advantages / (spread + 1e-6), or 0 where the spread is 0."""
     return (advantages / (spread + EPSILON)).where(spread != 0, 0.0)
 
 

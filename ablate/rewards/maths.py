@@ -1,4 +1,4 @@
-"""The maths grader: Math-Verify, and what it needs to read answers as people write them."""
+"""The maths grader: Math-Verify, plus the preprocessing that it needs to read answers as people write them."""
 
 import logging
 import math
@@ -36,38 +36,50 @@ def mark(attempt: Attempt) -> Mark:
 def is_correct(gold: str, response: str) -> bool:
     gold, response = (_THIN_SPACE.sub("", text) for text in (gold, response))
     if _E_NOTATION.match(gold) and "".join((last_box(response) or "").split()) == gold:
-        return True  # Whether its e stands for a power of ten or for Euler's number.
-    if (word := _GOLD_WORD.fullmatch(gold)) and (own := _GOLD_WORD.fullmatch(marked_answer(response) or "")):
-        return word[1].casefold() == own[1].casefold()
+        return True  # An exact match is right whether the e means a power of ten or Euler's number.
+    if (gold_word := _GOLD_WORD.fullmatch(gold)) and (
+        response_word := _GOLD_WORD.fullmatch(marked_answer(response) or "")
+    ):
+        return gold_word[1].casefold() == response_word[1].casefold()
     expected = _parse_bare(gold)
     if not expected:
         raise ValueError(f"the gold answer {gold!r} does not parse")
     boxed = last_box(response)
-    given = _parse_prose(response) if boxed is None else _parse_bare(boxed)
-    if _is_unworked(given, gold) or _lacks_the_word(boxed or response, gold):
+    predicted = _parse_prose(response) if boxed is None else _parse_bare(boxed)
+    if _is_unworked(predicted, gold) or _lacks_the_word(boxed or response, gold):
         return False
-    is_equal = verify(expected, given, timeout_seconds=None, raise_on_error=True)
-    return _large_or_small(expected, given, bool(is_equal))
+    is_equal = verify(expected, predicted, timeout_seconds=None, raise_on_error=True)
+    return _large_or_small(expected, predicted, bool(is_equal))
 
 
-def _large_or_small(expected: list[Any], given: list[Any], is_equal: bool) -> bool:
-    """Math-Verify rounds to six decimals, which makes all tiny numbers equal and large decimals differ by rounding."""
-    if not given or not all(getattr(each[0], "is_number", False) is True for each in (expected, given)):
+def _large_or_small(expected: list[Any], predicted: list[Any], is_equal: bool) -> bool:
+    """Correct Math-Verify's verdict on very small and very large numbers.
+
+    It rounds to six decimals, so all tiny numbers compare equal, and large decimals can differ by rounding error.
+    """
+    if not predicted or not all(getattr(parsed[0], "is_number", False) is True for parsed in (expected, predicted)):
         return is_equal
     try:
-        gold, own = (float(each[0].evalf()) for each in (expected, given))
-    except (TypeError, ArithmeticError):  # It is complex.
+        gold_value, predicted_value = (float(parsed[0].evalf()) for parsed in (expected, predicted))
+    except (TypeError, ArithmeticError):  # One of the numbers is complex.
         return is_equal
-    if 0 < abs(gold) < SMALL or (gold == 0 and 0 < abs(own) < SMALL and given[0].has(Float)):
-        return is_equal and math.isclose(gold, own, rel_tol=1e-3)
-    has_decimals = expected[0].has(Float) or given[0].has(Float)
-    return is_equal or (has_decimals and math.isfinite(gold) and math.isclose(gold, own, rel_tol=1e-14))
+    if 0 < abs(gold_value) < SMALL or (
+        gold_value == 0 and 0 < abs(predicted_value) < SMALL and predicted[0].has(Float)
+    ):
+        return is_equal and math.isclose(gold_value, predicted_value, rel_tol=1e-3)
+    has_decimals = expected[0].has(Float) or predicted[0].has(Float)
+    return is_equal or (
+        has_decimals and math.isfinite(gold_value) and math.isclose(gold_value, predicted_value, rel_tol=1e-14)
+    )
 
 
-def _is_unworked(given: list[Any], gold: str) -> bool:
-    """Math-Verify would work `80 + 43` out, and a policy learns in a few steps to echo the question."""
-    written = str(given[-1]) if given else ""  # The parsed value is followed by the text that it came from.
-    result = written.rstrip("= ").rpartition("=")[2]
+def _is_unworked(predicted: list[Any], gold: str) -> bool:
+    """Whether the answer is unevaluated arithmetic, such as `80 + 43`.
+
+    Math-Verify would evaluate it and accept it, and a policy then learns within a few steps to echo the question.
+    """
+    answer_text = str(predicted[-1]) if predicted else ""  # The parsed value is followed by the text that it came from.
+    result = answer_text.rstrip("= ").rpartition("=")[2]
     result = _FRACTION.sub("/", result)
     if not _NUMBER.fullmatch(gold) or not _ARITHMETIC.fullmatch(result):
         return False
@@ -75,13 +87,13 @@ def _is_unworked(given: list[Any], gold: str) -> bool:
 
 
 def _lacks_the_word(text: str, gold: str) -> bool:
-    """Math-Verify takes a word for the product of its letters, and would accept `on` for No."""
+    """Math-Verify reads a word as a product of its letters, so it would accept `on` for `No`."""
     word = _GOLD_WORD.fullmatch(gold)
     return word is not None and word[1].casefold() not in text.casefold()
 
 
 def _hashed_value(response: str) -> str | None:
-    """The 42 of `#### 42 and more words`."""
+    """Return the value after `####`, such as the 42 in `#### 42 and more words`."""
     line = after_hashes(response)
     value = _VALUE_BEFORE_WORDS.match(line or "")
     return value.group() if value else line
@@ -99,7 +111,7 @@ def _parse_prose(response: str) -> list[Any]:
 @lru_cache(maxsize=4096)
 def _parse_bare(answer: str) -> list[Any]:
     """Math-Verify reads LaTeX only inside delimiters."""
-    answer = _E_NOTATION.sub(r"\1 \\times 10^{\2}", answer)  # It would take the e for Euler's number.
+    answer = _E_NOTATION.sub(r"\1 \\times 10^{\2}", answer)  # Otherwise the e is read as Euler's number.
     return _parse(f"\\boxed{{{answer}}}")
 
 
@@ -108,6 +120,6 @@ def _parse(text: str) -> list[Any]:
 
 
 def warm_up() -> None:
-    """The parser's start-up must not count against the first response."""
+    """Load the parser in advance, so that its start-up time does not count towards the first response's timeout."""
     logging.disable(logging.WARNING)
     is_correct(r"\frac{1}{2}", "So $0.5$")

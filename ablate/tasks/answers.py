@@ -1,17 +1,17 @@
-"""Find the answer that a text marks as final."""
+"""Extracts the final answer from a solution or a response."""
 
 import re
 
 YES_NO = frozenset({"yes", "no", "true", "false"})
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_BARE_BOX = re.compile(r"\\boxed +([^\s{$][^$\n]*)\$")  # MATH has a few of these.
+_BARE_BOX = re.compile(r"\\boxed +([^\s{$][^$\n]*)\$")  # Matches a box without braces, as in a few MATH solutions.
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(.*)")
 _TITLE = re.compile(r"[A-Za-z]{2,}.*|\d+[.)]\s+[A-Z].*[^.]")
 
 
 def gold_answer(text: str) -> str:
-    """The final answer of a worked solution, or the whole text when it marks none."""
+    """Return the final answer of a worked solution, or the whole text if no answer is marked."""
     text = text.strip()
     last_line = _HASHES.search(text.rpartition("\n")[2])
     return last_box(text) or (last_line[1].strip() if last_line else after_hashes(text) or text)
@@ -22,7 +22,7 @@ def marked_answer(response: str) -> str | None:
 
 
 def after_hashes(text: str) -> str | None:
-    """What follows the last `####`, as GSM8K marks an answer. `#### Step 2` and `#### 2. Solve` are headings."""
+    """Return the text after the last `####`, GSM8K's answer marker. Headings such as `#### Step 2` are skipped."""
     text = text.rstrip()
     for match in reversed(list(_HASHES.finditer(text))):
         line = match[1].strip().strip("*")
@@ -37,7 +37,7 @@ def after_hashes(text: str) -> str | None:
 
 
 def last_box(text: str) -> str | None:
-    """The contents of the last \\boxed{...} that is closed."""
+    """Return the contents of the last \\boxed{...} that has a closing brace."""
     end = len(text)
     for box in reversed(list(_BOX.finditer(text))):
         depth = 1

@@ -11,12 +11,12 @@ _NUMBER = re.compile(r"-?\d+(?:,\d{3})*(?:\.\d+)?")
 
 
 def draw(rng: Random, size: int) -> Problem:
-    """The sum of two numbers of `size` digits. With one digit there would be too few, so the first has two."""
+    """Generate a sum of two `size`-digit numbers. At size 1, the first has two digits so that there are enough sums."""
     first, second = (rng.randrange(10 ** (digits - 1), 10**digits) for digits in (max(size, 2), size))
     return Problem(f"What is {first} + {second}?", str(first + second), "arithmetic")
 
 
 def is_solved(problem: Problem, response: str) -> bool:
-    """The last number written is the sum. A grader that evaluates expressions would reward echoing the question."""
+    """Check that the last number in the response is the sum. Evaluating expressions would reward echoing the prompt."""
     numbers = _NUMBER.findall(response)
     return bool(numbers) and float(numbers[-1].replace(",", "")) == int(problem.answer)

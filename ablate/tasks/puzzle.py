@@ -1,7 +1,7 @@
 """The lab's puzzle: put + or - between the numbers so that the running total ends at 0.
 
-The prompt `3 1 2 ?` is answered by `3 + 1 4 - 2 2 ; 3 - 1 2 - 2 0`. Each attempt shows every running total, and only
-the last attempt counts. Totals stay between 0 and 60, and each number is one token.
+One answer to the prompt `3 1 2 ?` is `3 + 1 4 - 2 2 ; 3 - 1 2 - 2 0`. Attempts are separated by `;`, each shows every
+running total, and only the last one counts. Totals stay between 0 and 60, and each number is one token.
 """
 
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ SIZES = range(3, 13)
 
 
 def draw(rng: Random, size: int) -> Problem:
-    """A solvable puzzle of `size` numbers."""
+    """Generate a solvable puzzle with `size` numbers."""
     while True:
         numbers = [rng.randint(1, LARGEST_NUMBER) for _ in range(size - 1)]
-        closing = int(random_attempt(rng, numbers)[-1])
-        if 1 <= closing <= LARGEST_NUMBER:
-            return Problem(" ".join(map(str, [*numbers, closing])) + " ?", "0", "puzzle")
+        last_number = int(random_attempt(rng, numbers)[-1])
+        if 1 <= last_number <= LARGEST_NUMBER:
+            return Problem(" ".join(map(str, [*numbers, last_number])) + " ?", "0", "puzzle")
 
 
 def numbers_of(problem: Problem) -> list[int]:
@@ -30,7 +30,7 @@ def numbers_of(problem: Problem) -> list[int]:
 
 
 def random_attempt(rng: Random, numbers: Sequence[int]) -> list[str]:
-    """The words of one legal attempt with random signs."""
+    """Return the tokens of one valid attempt with random signs."""
     total = numbers[0]
     words = [str(total)]
     for number in numbers[1:]:
@@ -46,8 +46,8 @@ def is_solved(problem: Problem, response: str) -> bool:
     words = response.rpartition(";")[2].split()
     if len(words) != 1 + 3 * len(rest) or words[0] != str(total):
         return False
-    for number, sign, written, written_total in zip(rest, words[1::3], words[2::3], words[3::3], strict=True):
+    for number, sign, written_number, written_total in zip(rest, words[1::3], words[2::3], words[3::3], strict=True):
         total += number if sign == "+" else -number
-        if sign not in ("+", "-") or total < 0 or (written, written_total) != (str(number), str(total)):
+        if sign not in ("+", "-") or total < 0 or (written_number, written_total) != (str(number), str(total)):
             return False
     return total == 0

@@ -23,7 +23,7 @@ USE_FLAG = (RESCALE, f"if self.squared:\n            advantages = advantages.squ
 OTHER_TRICK = "class Twice(Scale):\n    name = 'twice'\n    def rescale(self, a, inputs):\n        return 2 * a\n"
 HARMLESS = {
     "docstring and comment": {GROUP_STD: [("Divide by", "Scale by"), (RESCALE, f"{RESCALE}  # Why.")]},
-    "message": {GROUP_STD: [("nearly 0", "almost zero")]},
+    "message": {GROUP_STD: [("near 0", "close to zero")]},
     "unused import": {GROUP_STD: [("from typing import", "import math\nfrom typing import Any,")]},
     "style of import": {
         GROUP_STD: [
@@ -37,7 +37,7 @@ HARMLESS = {
     "advisory method added": {
         GROUP_STD: [("    def rescale", "    def idle(self, workload):\n        return None\n\n    def rescale")]
     },
-    "advisory method edited": {GROUP_STD: [("if not added or any", "if not added or all")]},
+    "advisory method edited": {GROUP_STD: [("if not token_rewards or any", "if not token_rewards or all")]},
     "advisory flag": {GROUP_STD: [("cancels_factor = True", "cancels_factor = False")]},
     "another trick in the file": {GROUP_STD: [("class GroupStd", f"{OTHER_TRICK}\nclass GroupStd")]},
     "new flag that is off": {GROUP_STD: [NEW_FLAG, USE_FLAG]},
@@ -90,11 +90,11 @@ def edit(tmp_path, monkeypatch):
                 exec(compile(source, file, "exec"), vars(tricks[name]))
             monkeypatch.setattr(sys.modules[name], "__file__", file, raising=False)
         monkeypatch.setattr(registry, "_shipped", lambda: list(tricks.values()))
-        config._composed.cache_clear()
+        config._compose_cached.cache_clear()
 
     config = importlib.import_module("ablate.config")
     yield apply
-    config._composed.cache_clear()
+    config._compose_cached.cache_clear()
 
 
 @pytest.mark.parametrize("case", HARMLESS)

@@ -1,4 +1,4 @@
-"""Plan, run and report: what `ablate run` and `ablate.run` share."""
+"""Plans, runs and reports on sweeps. Both `ablate run` and `ablate.run` use this module."""
 
 from __future__ import annotations
 
@@ -35,10 +35,11 @@ def run(
     ray: str | None = None,
     max_hours: float | None = None,
 ) -> Result:
-    """Run what a sweep lacks, write its report, and return its results, as `ablate run` does.
+    """Execute a sweep's missing runs, write its report, and return its results, as `ablate run` does.
 
-    `spec` is a path or a shipped sweep's name. `overrides` is `{"train.steps": 50}` or `["train.steps=50"]`. Bad input
-    raises `InputError` before any training. A run that fails raises nothing: see the `status` column of `runs`.
+    `spec` is a path or the name of a built-in sweep. `overrides` looks like `{"train.steps": 50}` or
+    `["train.steps=50"]`. Invalid input raises `InputError` before any training starts. A failed run does not raise an
+    error: check the `status` column of the result's `runs` table.
     """
     from ablate.analysis.result import Result
 
@@ -57,7 +58,9 @@ def run_specs(
 ) -> list[Findings]:
     names = [spec.name for spec in specs]
     if repeated := next((name for name in names if names.count(name) > 1), None):
-        raise InputError(f"two sweeps are called {repeated!r}, and one's report would replace the other's.")
+        raise InputError(
+            f"two sweeps are called {repeated!r}, so one report would overwrite the other. Rename one of them."
+        )
     check_writable(out, Origin("--out"))  # Planning reads what is stored there.
     prepare_to_report = partial(importlib.import_module, "ablate.reports.page")
     with closing(open_launcher(ray, jobs, prepare_to_report)) as launcher:
@@ -73,7 +76,7 @@ def carry_out(name: str, make_runs: Callable[[], Manifest], out: Path) -> Findin
 
 
 def report(manifest: Manifest, out: Path) -> Findings:
-    # Imported here, so that bad input is refused without waiting for seaborn.
+    # Imported here, so that invalid input is rejected without waiting for seaborn to load.
     from ablate.analysis.findings import analyse
     from ablate.reports.page import write_report
 

@@ -1,4 +1,4 @@
-"""What `ablate plan` and `ablate status` print."""
+"""Prints the output of `ablate plan` and `ablate status`."""
 
 import os
 from collections import Counter
@@ -25,7 +25,7 @@ from ablate.spec.yaml_nodes import load_file
 
 
 def stored_sweeps(sweep: str | None, out: Path) -> list[Manifest]:
-    """The sweep with this name or file, or else all of them, as they were last run."""
+    """Return the stored manifest of the sweep with this name or file, or of every sweep if `sweep` is None."""
     if sweep is None:
         return [load_manifest(out, name) for name in sweep_names(out)]
     if sweep not in sweep_names(out) and os.path.isfile(sweep):
@@ -35,10 +35,10 @@ def stored_sweeps(sweep: str | None, out: Path) -> list[Manifest]:
 
 
 def stored_trials(sweep: str | None, out: Path) -> list[Manifest]:
-    """The runs of searches, which are there before their sweep has a plan."""
+    """Return the manifests of search trials, which are stored before the sweep itself has a plan."""
     names = [path.parent.name for path in sorted(out.glob(f"*/{TRIALS}")) if sweep in (None, path.parent.name)]
-    found = [manifest for name in names for manifest in stored_manifests(out, name, TRIALS)]
-    return [each.model_copy(update={"name": f"{each.name}, trials"}) for each in found]
+    manifests = [manifest for name in names for manifest in stored_manifests(out, name, TRIALS)]
+    return [manifest.model_copy(update={"name": f"{manifest.name}, trials"}) for manifest in manifests]
 
 
 def print_plan(plan: Plan, estimate: Costs, reach: Reach | None, out: Path, *, as_json: bool) -> None:
@@ -51,7 +51,8 @@ def print_plan(plan: Plan, estimate: Costs, reach: Reach | None, out: Path, *, a
                 **manifest.model_dump(include={"name", "question", "profile", "baseline", "seeds", "traps", "notes"}),
                 **manifest.criterion.model_dump(),
                 "arms": [
-                    each.model_dump(include={"arm", "cell", "config", "differences"}) for each in manifest.variants
+                    variant.model_dump(include={"arm", "cell", "config", "differences"})
+                    for variant in manifest.variants
                 ],
                 "runs": [run | {"cached": run["id"] in cached} for run in runs],
                 "no_longer_cached": list(map(asdict, misses)),
@@ -72,8 +73,8 @@ def print_plan(plan: Plan, estimate: Costs, reach: Reach | None, out: Path, *, a
         if variant.arm == manifest.baseline:
             tricks = [value for key, value in variant.config.items() if key.startswith("tricks.")]
             difference = f"the baseline: {variant.config['model.path']} with {', '.join(tricks) or 'no tricks'}"
-        done = f"{len(cached.intersection(variant.run_ids))}/{len(variant.run_ids)}"
-        rows.append((cell_label(variant.cell), variant.arm, done, difference))
+        cached_count = f"{len(cached.intersection(variant.run_ids))}/{len(variant.run_ids)}"
+        rows.append((cell_label(variant.cell), variant.arm, cached_count, difference))
     say_table(("cell", "arm", "cached", f"difference from {manifest.against()}"), rows)
     total = len({run["id"] for run in runs})
     say(f"\n{total} runs: {len(cached)} cached, {total - len(cached)} to run.")
@@ -89,28 +90,34 @@ def print_plan(plan: Plan, estimate: Costs, reach: Reach | None, out: Path, *, a
 
 def _print_reach(reach: Reach | None) -> None:
     if reach is None:
-        say("Power: unknown until two seeds of an arm have run. Or state the std over seeds, as `spread: 0.02`.")
+        say(
+            "Power: unknown until two seeds of an arm have run. For an estimate now, give the expected std over "
+            "seeds, as in `spread: 0.02`."
+        )
         return
     say(
         f"Power: with {reach.seeds} seeds and a std over seeds of {reach.spread:.3g} (from {reach.spread_from}), a "
-        f"comparison detects an effect of {reach.detectable_effect:.3g} four times in five."
+        f"comparison has 80% power to detect an effect of {reach.detectable_effect:.3g}."
     )
     if reach.chance_at_the_margin is not None:
         say(
-            f"Its chance of a verdict is {reach.chance_with_no_effect:.0%} with no true effect, "
-            f"{reach.chance_at_the_margin:.0%} with one of the margin, "
-            f"and {reach.chance_at_twice_the_margin:.0%} at twice that."
+            f"The chance of a conclusive verdict is {reach.chance_with_no_effect:.0%} if the true effect is zero, "
+            f"{reach.chance_at_the_margin:.0%} if it equals the margin, "
+            f"and {reach.chance_at_twice_the_margin:.0%} if it is twice the margin."
         )
 
 
 def _print_estimate(estimate: Costs) -> None:
     if estimate.gpu_gib:
-        say(f"GPU memory: about {estimate.gpu_gib:.0f} GiB a rank.")
-    say(f"Disk: about {estimate.disk_gib:,.3f} GiB in all, and up to {estimate.disk_gib_a_run:,.3f} GiB for one run.")
+        say(f"GPU memory: about {estimate.gpu_gib:.0f} GiB per rank.")
+    say(f"Disk: about {estimate.disk_gib:,.3f} GiB in total, and up to {estimate.disk_gib_a_run:,.3f} GiB for one run.")
     if estimate.hours is None:
-        say("Time: unknown until a run has been timed. --probe times two steps.")
+        say("Time: unknown until a run has been timed. Use --probe to time two steps.")
     else:
-        say(f"Time: about {estimate.hours:,.2f} hours here, or {estimate.run_hours:,.2f} one run after another.")
+        say(
+            f"Time: about {estimate.hours:,.2f} hours on this machine, or {estimate.run_hours:,.2f} with one run at a "
+            "time."
+        )
     for warning in estimate.warnings:
         say(f"Warning: {warning}")
 
@@ -127,14 +134,14 @@ def print_status(manifests: list[Manifest], out: Path, *, as_json: bool) -> None
         say(f"{manifest.name}: {', '.join(f'{count} {state}' for state, count in Counter(states).items())}")
         for (variant, seed, run_id), run, state in zip(manifest.runs(), runs, states, strict=True):
             if state not in ("finished", "pending"):
-                where = f"step {run['step']}/{run['steps']}"
-                say(f"  {run_id}  {run_label(variant, seed)}: {state}, {where}. {run['reason']}".rstrip())
+                progress = f"step {run['step']}/{run['steps']}"
+                say(f"  {run_id}  {run_label(variant, seed)}: {state}, {progress}. {run['reason']}".rstrip())
 
 
 def _runs(manifest: Manifest, out: Path) -> list[dict[str, Any]]:
-    runs, begun = [], stored_ids(out)
+    runs, started_ids = [], stored_ids(out)
     for variant, seed, run_id in manifest.runs():
-        folder = RunFolder(out, run_id) if run_id in begun else None
+        folder = RunFolder(out, run_id) if run_id in started_ids else None
         runs.append(
             {
                 "id": run_id,

@@ -1,4 +1,4 @@
-"""Make the runs that a plan lacks."""
+"""Executes the runs of a plan that are not cached yet."""
 
 import importlib.util
 import math
@@ -18,7 +18,7 @@ from ablate.planning.plan import Plan
 from ablate.records.manifest import Manifest
 from ablate.records.run_folder import RESULTS, RunFolder
 from ablate.terminal import tell
-from ablate.tracking.mirror import is_wanted
+from ablate.tracking.mirror import mlflow_enabled
 
 
 def open_launcher(ray: str | None = None, jobs: int | None = None, meanwhile: Callable[[], object] = tuple) -> Launcher:
@@ -34,7 +34,7 @@ def open_launcher(ray: str | None = None, jobs: int | None = None, meanwhile: Ca
 
 
 class Executor:
-    """Makes the runs of one command's sweeps. Creating it checks them all, and writes nothing."""
+    """Executes the runs of all the sweeps in one command. The constructor validates them, and writes nothing."""
 
     def __init__(
         self, plans: list[Plan], launcher: Launcher, out: Path, *, rerun: bool = False, max_hours: float | None = None
@@ -42,7 +42,7 @@ class Executor:
         if max_hours is not None and not max_hours > 0:
             raise InputError(f"must be more than 0, but is {max_hours}.", Origin("--max-hours"))
         check_writable(out, Origin("--out"))
-        is_wanted()  # Refuses a bad value.
+        mlflow_enabled()  # Raises an error if ABLATE_MLFLOW is invalid.
         self._launcher = launcher
         self._out = out
         self.rerun = rerun
@@ -52,7 +52,7 @@ class Executor:
         self._deadline = time.monotonic() + 3600 * (max_hours or math.inf)
 
     def complete(self, plan: Plan) -> Manifest:
-        """Store the plan, and make its runs."""
+        """Store the plan, and execute its missing runs."""
         for miss in cache_misses(plan, self._out):
             tell(str(miss))
         plan.manifest.save(self._out)
@@ -60,17 +60,17 @@ class Executor:
         return plan.manifest
 
     def forget(self, plan: Plan) -> None:
-        """Under `--rerun`, drop what is about to be replaced, so that nobody takes it for the new result."""
+        """With `--rerun`, delete the old results first, so that they are not mistaken for new ones."""
         for job in self._missing(plan) if self.rerun else ():
             with job.folder().claim():
                 job.folder().reopen()
                 job.folder().clear()
 
     def execute(self, plan: Plan, unwanted: Callable[[], Iterable[str]] = tuple) -> None:
-        """`unwanted` is asked again and again for runs to cancel."""
+        """Execute the missing runs. `unwanted` is polled throughout, and returns the ids of runs to cancel."""
         self.check(plan)
-        dropped = set(unwanted())
-        jobs, manifest = [job for job in self._missing(plan) if job.run_id not in dropped], plan.manifest
+        cancelled = set(unwanted())
+        jobs, manifest = [job for job in self._missing(plan) if job.run_id not in cancelled], plan.manifest
         count = len(plan.jobs)
         tell(f"{manifest.name}: {count} run{'s' * (count != 1)}, {count - len(jobs)} of them cached.")
         if not jobs:
@@ -81,13 +81,16 @@ class Executor:
             for running, ended in self._launcher.run(jobs, self._deadline):
                 progress.update(running, ended)
                 self._tried.update([ended] if ended else [])
-                for run_id in set(unwanted()) - dropped:
-                    dropped.add(run_id)
+                for run_id in set(unwanted()) - cancelled:
+                    cancelled.add(run_id)
                     if RunFolder(self._out, run_id).outcome().status == "pending":
                         self._launcher.cancel(run_id)
                         progress.drop(run_id)
-        if left := len({job.run_id for job in jobs} - self._tried - dropped):
-            tell(f"--max-hours has passed, and {left} runs were not started. The same command starts them.")
+        if not_started := len({job.run_id for job in jobs} - self._tried - cancelled):
+            tell(
+                f"--max-hours has passed, and {not_started} runs were not started. Run the same command again to "
+                "start them."
+            )
 
     def _missing(self, plan: Plan) -> list[Job]:
         return [
@@ -110,6 +113,6 @@ class Executor:
 
 
 def check_writable(folder: Path, origin: Origin) -> None:
-    existing = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.exists(each))
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise InputError(f"{existing} is not a folder that can be written to.", origin)
+        raise InputError(f"{existing} is not a writable folder.", origin)

@@ -1,7 +1,7 @@
-"""The process that pays for the imports once, and forks a worker for each run.
+"""The fork server: a process that does the slow imports once, then forks a worker for each run.
 
-It reads one JSON order on each line and answers in kind. It computes nothing, so every worker starts from the same
-state. Unlike multiprocessing's fork server, it does not import the user's script again.
+It reads one JSON request per line and writes one JSON reply per line. It does no training itself, so every worker
+starts from the same state. Unlike multiprocessing's fork server, it does not import the user's script again.
 """
 
 import gc
@@ -31,27 +31,27 @@ POLL_SECONDS = 0.05
 
 def serve() -> None:
     replies = processes.claim_stdout()
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Asking whether there is a GPU must not start CUDA here.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Checking for a GPU must not initialize CUDA in this process.
     torch.set_num_threads(1)  # A thread pool would not survive the fork.
     transformers.logging.disable_progress_bar()
-    orders = os.fdopen(0, "rb", buffering=0)  # Unbuffered, so that `select` sees every line.
+    requests = os.fdopen(0, "rb", buffering=0)  # Unbuffered, so that `select` sees every line.
     workers: dict[int, str] = {}
     try:
         while True:
-            if select.select([orders], [], [], POLL_SECONDS)[0]:
-                if not (line := orders.readline()):
+            if select.select([requests], [], [], POLL_SECONDS)[0]:
+                if not (line := requests.readline()):
                     return
-                order = json.loads(line)
-                if order["do"] == "check":
-                    row_cache.take(Path(order["rows"]))
-                    print(json.dumps(_check(Job.model_validate(order["job"]))), file=replies)
-                elif order["do"] == "cancel":
-                    for pid in (pid for pid, run_id in workers.items() if run_id == order["run"]):
+                request = json.loads(line)
+                if request["do"] == "check":
+                    row_cache.take(Path(request["rows"]))
+                    print(json.dumps(_check(Job.model_validate(request["job"]))), file=replies)
+                elif request["do"] == "cancel":
+                    for pid in (pid for pid, run_id in workers.items() if run_id == request["run"]):
                         os.kill(pid, signal.SIGKILL)
                 else:
-                    job = Job.model_validate(order["job"])
-                    gc.freeze()  # A worker's collector need not walk, and so copy, all that was imported.
-                    workers[processes.fork(partial(_work, job, order["gpus"], replies))] = job.run_id
+                    job = Job.model_validate(request["job"])
+                    gc.freeze()  # Stops a worker's collector from touching, and so copying, the imported objects.
+                    workers[processes.fork(partial(_work, job, request["gpus"], replies))] = job.run_id
             for pid in list(workers):
                 ended, status = os.waitpid(pid, os.WNOHANG)
                 if ended:
@@ -69,7 +69,7 @@ def serve() -> None:
 def _check(job: Job) -> dict[str, Any]:
     try:
         dataset = load_dataset(job.config)
-        # Hashes the code while it is still the code that was imported, and that the workers will run.
+        # Hash the code now, while the files still match the imported code that the workers will run.
         ingredients.of_run(job.config, job.model.fingerprint, dataset, job.code_aliases)
         memory, notes = preflight(job.config, Path(job.model.folder), dataset)
         return {"memory": memory, "notes": notes}

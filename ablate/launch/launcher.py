@@ -15,11 +15,11 @@ class Launcher(Protocol):
     def run(self, jobs: Sequence[Job], deadline: float) -> Iterator[tuple[list[str], str | None]]:
         """Start the jobs in order, until `time.monotonic()` passes `deadline`.
 
-        About twice a second, yield the ids that are running and one that has just ended.
+        About twice per second, yield the ids of the running jobs, and the id of a job that just ended or None.
         """
 
     def cancel(self, run_id: str) -> None:
-        """Between two yields of `run`: end this run, or never start it. It stays pending."""
+        """Stop this run, or prevent it from starting. Call this between two yields of `run`. The run stays pending."""
 
     def close(self) -> None:
-        """End every run that is still going."""
+        """Stop every run that is still in progress."""

@@ -34,20 +34,20 @@ class Need:
 
 
 class Pool:
-    """Who holds which part of the machine."""
+    """Tracks the cores, memory and GPUs that each running job holds."""
 
-    def __init__(self, cores: int, memory: int, gpus: Sequence[str], most_jobs: int | None) -> None:
-        self._cores, self._memory, self._gpus, self._most_jobs = cores, memory, gpus, most_jobs
+    def __init__(self, cores: int, memory: int, gpus: Sequence[str], max_jobs: int | None) -> None:
+        self._cores, self._memory, self._gpus, self._max_jobs = cores, memory, gpus, max_jobs
         self.holders: dict[str, tuple[Need, list[str]]] = {}
 
     def admit(self, run_id: str, need: Need) -> bool:
-        """A job that wants more cores or memory than the machine has is still tried, alone."""
+        """Reserve resources for a job if it fits. A job that exceeds the machine's cores or memory runs alone."""
         needs = [need, *(held for held, _ in self.holders.values())]
         free_gpus = [gpu for gpu in self._gpus if all(gpu not in held for _, held in self.holders.values())]
         fits = (
-            sum(each.cores for each in needs) <= self._cores
-            and sum(each.memory for each in needs) <= self._memory
-            and len(needs) <= (self._most_jobs or len(needs))
+            sum(job_need.cores for job_need in needs) <= self._cores
+            and sum(job_need.memory for job_need in needs) <= self._memory
+            and len(needs) <= (self._max_jobs or len(needs))
         )
         if (self.holders and not fits) or need.gpus > len(free_gpus):
             return False
@@ -56,16 +56,16 @@ class Pool:
 
 
 class LocalLauncher:
-    def __init__(self, most_jobs: int | None = None, meanwhile: Callable[[], object] = tuple) -> None:
-        """`meanwhile` is called while another process imports torch and checks a model."""
-        self._most_jobs = most_jobs
+    def __init__(self, max_jobs: int | None = None, meanwhile: Callable[[], object] = tuple) -> None:
+        """`meanwhile` is called while the fork server imports torch and checks a model."""
+        self._max_jobs = max_jobs
         self._meanwhile = meanwhile
         self._memory: dict[str, int] = {}
-        self._handed_over: set[str] = set()
-        self._told: set[str] = set()
+        self._shared_rows: set[str] = set()
+        self._printed_notes: set[str] = set()
         self._waiting: deque[Job] = deque()
         self._cancelled: set[str] = set()
-        self._parent: subprocess.Popen[bytes] | None = None
+        self._fork_server: subprocess.Popen[bytes] | None = None
 
     def has_gpus(self) -> bool:
         return bool(machine.gpus())
@@ -76,23 +76,23 @@ class LocalLauncher:
 
     def check_model(self, job: Job, *, weights: bool) -> None:
         """Check the model against the data. Without `weights`, a hub model's weights are not downloaded."""
-        if _shape(job) not in self._memory:
+        if _config_key(job) not in self._memory:
             if job.model.hub_name:
                 model_source.fetch(job.model, weights=weights)
             with tempfile.TemporaryDirectory(prefix="ablate-") as scratch:
-                row_cache.give(Path(scratch), self._handed_over)
+                row_cache.give(Path(scratch), self._shared_rows)
                 self._send("check", job=job.model_dump(mode="json"), rows=scratch)
                 self._meanwhile()
                 reply = self._receive(None)
             if "error" in reply:
                 raise InputError(reply["error"], keys=reply["keys"])
-            self._memory[_shape(job)] = reply["memory"]
-            for note in (each for each in reply["notes"] if each not in self._told):
+            self._memory[_config_key(job)] = reply["memory"]
+            for note in (note for note in reply["notes"] if note not in self._printed_notes):
                 tell(note)
-                self._told.add(note)
+                self._printed_notes.add(note)
 
     def run(self, jobs: Sequence[Job], deadline: float) -> Iterator[tuple[list[str], str | None]]:
-        pool = Pool(machine.cores(), machine.free_memory(), machine.gpus(), self._most_jobs)
+        pool = Pool(machine.cores(), machine.free_memory(), machine.gpus(), self._max_jobs)
         self._waiting, self._cancelled, by_id = deque(jobs), set(), {job.run_id: job for job in jobs}
         while True:
             waiting = self._waiting
@@ -116,37 +116,37 @@ class LocalLauncher:
         self._send("cancel", run=run_id)
 
     def close(self) -> None:
-        if self._parent:
-            processes.stop(self._parent, patience=1)
-            self._parent = None
-            self._handed_over.clear()
+        if self._fork_server:
+            processes.stop(self._fork_server, patience=1)
+            self._fork_server = None
+            self._shared_rows.clear()
 
     def _need(self, job: Job) -> Need:
         train = job.config.train
-        return Need(train.ranks * train.threads, train.ranks * self._memory[_shape(job)], _gpus(job.config))
+        return Need(train.ranks * train.threads, train.ranks * self._memory[_config_key(job)], _gpus(job.config))
 
     def _send(self, action: str, **details: Any) -> None:
-        self._parent = self._parent or processes.start_module("ablate.launch.fork_server")
-        order = {"do": action, **details}
-        assert self._parent.stdin
+        self._fork_server = self._fork_server or processes.start_module("ablate.launch.fork_server")
+        request = {"do": action, **details}
+        assert self._fork_server.stdin
         with suppress(BrokenPipeError):  # The next read reports it.
-            self._parent.stdin.write(json.dumps(order).encode() + b"\n")
+            self._fork_server.stdin.write(json.dumps(request).encode() + b"\n")
 
     def _receive(self, timeout: float | None) -> dict[str, Any]:
-        assert self._parent
-        assert self._parent.stdout
-        if not select.select([self._parent.stdout], [], [], timeout)[0]:
+        assert self._fork_server
+        assert self._fork_server.stdout
+        if not select.select([self._fork_server.stdout], [], [], timeout)[0]:
             return {}
-        if not (line := self._parent.stdout.readline()):
-            raise LauncherError(f"the process that starts the runs {processes.ending(self._parent.wait())}.")
+        if not (line := self._fork_server.stdout.readline()):
+            raise LauncherError(f"the process that starts the runs {processes.ending(self._fork_server.wait())}.")
         reply: dict[str, Any] = json.loads(line)
         return reply
 
 
 def check_machine(config: RunConfig) -> None:
-    if (wanted := _gpus(config)) > len(machine.gpus()):
+    if (gpus_needed := _gpus(config)) > len(machine.gpus()):
         raise InputError(
-            f"train.device is cuda and train.ranks is {wanted}, but torch has {len(machine.gpus())} GPUs.",
+            f"train.device is cuda and train.ranks is {gpus_needed}, but torch sees {len(machine.gpus())} GPUs.",
             keys=["train.device", "train.ranks"],
         )
     if config.rollout.engine == "vllm" and not importlib.util.find_spec("vllm"):
@@ -157,7 +157,7 @@ def _gpus(config: RunConfig) -> int:
     return config.train.ranks if config.train.device == "cuda" else 0
 
 
-def _shape(job: Job) -> str:
+def _config_key(job: Job) -> str:
     return job.config.model_dump_json()
 
 

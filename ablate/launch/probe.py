@@ -15,12 +15,14 @@ PROBE_STEPS = 2
 
 
 def time_steps(plan: Plan, job: Job) -> Pace:
-    brief = {"steps": PROBE_STEPS, "checkpoint_every": None, "keep_optimizer": False, "checkpoint_dir": None}
-    config = job.config.model_copy(update={"train": job.config.train.model_copy(update=brief)})
-    decided_by = ingredients.of_run(config, job.model.fingerprint, plan.setups[job.run_id].dataset, job.code_aliases)
+    probe_settings = {"steps": PROBE_STEPS, "checkpoint_every": None, "keep_optimizer": False, "checkpoint_dir": None}
+    config = job.config.model_copy(update={"train": job.config.train.model_copy(update=probe_settings)})
+    run_ingredients = ingredients.of_run(
+        config, job.model.fingerprint, plan.setups[job.run_id].dataset, job.code_aliases
+    )
     with tempfile.TemporaryDirectory(prefix="ablate-") as scratch, closing(LocalLauncher()) as launcher:
         job = job.model_copy(
-            update={"run_id": ingredients.run_id(decided_by, job.seed), "config": config, "out": scratch}
+            update={"run_id": ingredients.run_id(run_ingredients, job.seed), "config": config, "out": scratch}
         )
         launcher.check(job)
         list(launcher.run([job], math.inf))

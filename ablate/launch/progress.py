@@ -1,4 +1,4 @@
-"""Progress on standard error: a live bar on a terminal, and plain lines elsewhere."""
+"""Shows progress on standard error: a live bar on a terminal, and plain lines elsewhere."""
 
 import time
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Progress:
         runs = {run_id: (variant, seed) for variant, seed, run_id in manifest.runs()}
         self._labels = {run_id: printable(run_label(*runs[run_id])) for run_id in run_ids}
         self._steps = {run_id: runs[run_id][0].evaluation_steps[-1] for run_id in run_ids}
-        # A trial's progress must not show its score on the evaluation set.
+        # A search trial must not reveal its score on the evaluation set.
         self._metric = "validation/accuracy" if manifest.seeds[0] >= TRIAL_SEEDS else "eval/accuracy"
         self._out = out
         self._ended: set[str] = set()
@@ -37,19 +37,24 @@ class Progress:
         if ended:
             self._ended.add(ended)
         steps = {run_id: RunFolder(self._out, run_id).steps_done() for run_id in running if run_id not in self._ended}
-        done, total = sum(steps.values()) + sum(map(self._steps.__getitem__, self._ended)), sum(self._steps.values())
+        steps_done, total = (
+            sum(steps.values()) + sum(map(self._steps.__getitem__, self._ended)),
+            sum(self._steps.values()),
+        )
         count = f"[{len(self._ended)}/{len(self._steps)}]"
-        left = "estimating the time left"
-        if done:
-            left = f"{timedelta(seconds=round((time.monotonic() - self._start) * (total - done) / done))} left"
+        time_left = "estimating the time left"
+        if steps_done:
+            time_left = (
+                f"{timedelta(seconds=round((time.monotonic() - self._start) * (total - steps_done) / steps_done))} left"
+            )
         if ended:
-            self._line(f"{count} {self._labels[ended]}: {self._ending(ended)} ({left})")
+            self._print_line(f"{count} {self._labels[ended]}: {self._outcome_text(ended)} ({time_left})")
         if self._console.is_terminal:
             lines = [f"  {self._labels[run_id]}: step {step}/{self._steps[run_id]}" for run_id, step in steps.items()]
-            text = Text("\n".join([f"{count} {done / total:.0%}, {left}", *lines]))
-            self._live.update(Group(text, ProgressBar(total, done, width=60)), refresh=True)
+            text = Text("\n".join([f"{count} {steps_done / total:.0%}, {time_left}", *lines]))
+            self._live.update(Group(text, ProgressBar(total, steps_done, width=60)), refresh=True)
         elif time.monotonic() - self._last_line > QUIET_SECONDS:
-            self._line(f"{count} {done} of {total} steps ({left})")
+            self._print_line(f"{count} {steps_done} of {total} steps ({time_left})")
 
     def drop(self, run_id: str) -> None:
         self._ended.update({run_id} & self._steps.keys())
@@ -57,7 +62,7 @@ class Progress:
     def close(self) -> None:
         self._live.stop()
 
-    def _ending(self, run_id: str) -> str:
+    def _outcome_text(self, run_id: str) -> str:
         folder = RunFolder(self._out, run_id)
         outcome = folder.outcome()
         if outcome.status != "finished":
@@ -65,6 +70,6 @@ class Progress:
         scores = [row["metrics"][self._metric] for row in folder.rows("metrics") if self._metric in row["metrics"]]
         return "finished, accuracy " + " -> ".join(f"{score:.3f}" for score in scores[:1] + scores[1:][-1:])
 
-    def _line(self, text: str) -> None:
+    def _print_line(self, text: str) -> None:
         self._console.print(Text(text))
         self._last_line = time.monotonic()

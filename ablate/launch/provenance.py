@@ -1,4 +1,4 @@
-"""Where, when and with what a run was made."""
+"""Records when a run started, and on what hardware and software."""
 
 import platform
 import subprocess
@@ -40,14 +40,14 @@ def provenance(gpu_name: str | None, engine: str) -> dict[str, Any]:
 
 
 def _git() -> dict[str, Any]:
-    """The state of the repository that holds the working folder, if there is one."""
+    """Return the state of the git repository that contains the working folder, if there is one."""
 
-    def ask(*question: str) -> str:
-        command = ["git", "--no-optional-locks", *question]
+    def git_output(*arguments: str) -> str:
+        command = ["git", "--no-optional-locks", *arguments]
         return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.strip()
 
     try:
-        return {"commit": ask("rev-parse", "HEAD"), "dirty": bool(ask("status", "--porcelain"))}
+        return {"commit": git_output("rev-parse", "HEAD"), "dirty": bool(git_output("status", "--porcelain"))}
     except (OSError, subprocess.SubprocessError):
         return {"commit": None, "dirty": None}
 

@@ -1,4 +1,4 @@
-"""Looks after one rank on a node that does not share the user's disk."""
+"""Manages one rank on a node that does not share the user's disk."""
 
 import importlib.util
 import json
@@ -16,7 +16,7 @@ CHUNK_BYTES = 64 * 2**20
 
 
 class RankHost:
-    """The rank runs in a child process, in a scratch folder, so the host can always answer."""
+    """Runs the rank in a child process with a scratch folder, so that the host stays responsive."""
 
     def __init__(self) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="ablate-"))
@@ -28,14 +28,16 @@ class RankHost:
         return importlib.util.find_spec(module) is not None
 
     def listen(self, host: str) -> int:
-        """Open rank 0's rendezvous on this node's address, and return its port."""
+        """Open rank 0's rendezvous socket on this node's address, and return its port."""
         self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         return int(self._listener.getsockname()[1])
 
-    def start(self, job: Job, place: dict[str, Any], data: dict[str, bytes], provenance: dict[str, Any] | None) -> None:
+    def start(
+        self, job: Job, rendezvous: dict[str, Any], data: dict[str, bytes], provenance: dict[str, Any] | None
+    ) -> None:
         copies = {}
         for index, (path, content) in enumerate(data.items()):
-            copy = self._scratch / "data" / str(index) / Path(path).name  # The name labels an evaluation set.
+            copy = self._scratch / "data" / str(index) / Path(path).name  # The file name labels an evaluation set.
             copy.parent.mkdir(parents=True)
             copy.write_bytes(content)
             copies[path] = str(copy)
@@ -48,18 +50,18 @@ class RankHost:
         listeners = [self._listener.fileno()] if self._listener else []
         with self._folder.log.open("a") as log:
             self._process = processes.start_module("ablate.launch.worker", stderr=log, pass_fds=listeners)
-        order = {"job": job.model_dump(mode="json"), "place": {**place, "listener": next(iter(listeners), None)}}
+        request = {"job": job.model_dump(mode="json"), "place": {**rendezvous, "listener": next(iter(listeners), None)}}
         assert self._process.stdin
-        self._process.stdin.write(json.dumps(order).encode() + b"\n")
+        self._process.stdin.write(json.dumps(request).encode() + b"\n")
 
     def poll(self) -> tuple[int | None, dict[str, bytes]]:
-        """The rank's exit code, if it has one, and the records that have changed since the last call."""
+        """Return the rank's exit code (None while it runs), and the record files that changed since the last call."""
         assert self._process
         exit_code, changed = self._process.poll(), {}
         for path in (self._folder.log, *self._folder.path.glob("[!.]*.json*")):
             stat = path.stat()
-            if self._sent.get(path.name) != (mark := (stat.st_mtime_ns, stat.st_size)):
-                self._sent[path.name], changed[path.name] = mark, path.read_bytes()
+            if self._sent.get(path.name) != (file_version := (stat.st_mtime_ns, stat.st_size)):
+                self._sent[path.name], changed[path.name] = file_version, path.read_bytes()
         return exit_code, changed
 
     def weight_files(self) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Runs jobs on an existing Ray cluster. This is the one module that imports Ray."""
+"""Runs jobs on an existing Ray cluster. This is the only module that imports Ray."""
 
 import inspect
 import json
@@ -30,25 +30,25 @@ from ablate.recipe.plugins import installed
 from ablate.records import files
 from ablate.records.run_folder import RESULTS, Outcome, RunFolder
 
-ATTEMPTS = 3
-SECONDS_FOR_A_NEW_NODE = 600
+MAX_ATTEMPTS = 3
+NEW_NODE_TIMEOUT_SECONDS = 600
 Host: Any = ray.remote(RankHost)
 
 
 class LostError(Exception):
-    """A worker or its node died. That says nothing about the run, which is tried again."""
+    """A worker or its node died. The run itself may be fine, so it is retried."""
 
 
 class StoppedError(Exception):
-    """The command is ending or out of time, or the run was cancelled."""
+    """The command is exiting or out of time, or the run was cancelled."""
 
 
 class RayLauncher:
-    def __init__(self, address: str, most_jobs: int | None = None) -> None:
-        self._most_jobs = most_jobs
+    def __init__(self, address: str, max_jobs: int | None = None) -> None:
+        self._max_jobs = max_jobs
         self._stopping = threading.Event()
         self._cancelled: set[str] = set()
-        self._own = threading.local()
+        self._thread_state = threading.local()
         self._has_vllm = False
         with ExitStack() as stack:
             _connect(address, Path(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -77,13 +77,13 @@ class RayLauncher:
         waiting, self._cancelled = deque(jobs), set()
         running: dict[Future[bool], str] = {}
         while running or (waiting and time.monotonic() < deadline):
-            # No more are queued than the cluster holds, so that they start in order.
-            while waiting and len(running) < min(self._most_jobs or len(jobs), max(1, _capacity(waiting[0]))):
+            # Submit no more jobs than the cluster can hold, so that they start in order.
+            while waiting and len(running) < min(self._max_jobs or len(jobs), max(1, _capacity(waiting[0]))):
                 job = waiting.popleft()
-                running[self._threads.submit(self._make, job, deadline)] = job.run_id
-            done = next(iter(wait(running, POLL_SECONDS, FIRST_COMPLETED).done), None)
-            ended = running.pop(done) if done else None
-            yield list(running.values()), ended if done and done.result() else None
+                running[self._threads.submit(self._run_job, job, deadline)] = job.run_id
+            future = next(iter(wait(running, POLL_SECONDS, FIRST_COMPLETED).done), None)
+            ended = running.pop(future) if future else None
+            yield list(running.values()), ended if future and future.result() else None
 
     def cancel(self, run_id: str) -> None:
         self._cancelled.add(run_id)
@@ -91,15 +91,15 @@ class RayLauncher:
     def close(self) -> None:
         self._stack.close()
 
-    def _make(self, job: Job, deadline: float) -> bool:
-        """Whether the run was tried."""
-        folder, self._own.run_id = job.folder(), job.run_id
+    def _run_job(self, job: Job, deadline: float) -> bool:
+        """Execute one run, retrying if its workers are lost. Return False if it was stopped or cancelled instead."""
+        folder, self._thread_state.run_id = job.folder(), job.run_id
         if self._must_stop():
             return False
         with folder.claim():
             if not job.rerun and folder.outcome().status in RESULTS:
                 return True
-            for attempt in range(1, ATTEMPTS + 1):
+            for attempt in range(1, MAX_ATTEMPTS + 1):
                 try:
                     with ExitStack() as stack:
                         hosts, address = self._reserve(job, stack, deadline)
@@ -117,13 +117,13 @@ class RayLauncher:
                     break
                 except (RayError, LostError) as error:
                     cause = str(error).strip().partition("\n")[0]
-                    outcome = Outcome("failed", f"Its workers were lost {attempt} times. The last time: {cause}")
+                    outcome = Outcome("failed", f"The run's workers were lost {attempt} times. The last error: {cause}")
                     job, deadline = job.model_copy(update={"rerun": False}), float("inf")
             folder.end(outcome)
         return True
 
     def _reserve(self, job: Job, stack: ExitStack, deadline: float) -> tuple[list[Any], str]:
-        """A host for each rank, and the address of rank 0's node. `stack` gives them back."""
+        """Return one reserved host per rank, and the address of rank 0's node. Closing `stack` releases the hosts."""
         bundle = _bundle(job)
         group = ray.util.placement_group([bundle] * job.config.train.ranks, strategy="PACK")
         stack.callback(ray.util.remove_placement_group, group)
@@ -133,7 +133,7 @@ class RayLauncher:
                 raise StoppedError
             if _capacity(job):
                 last_fitted = time.monotonic()
-            elif time.monotonic() - last_fitted > SECONDS_FOR_A_NEW_NODE:
+            elif time.monotonic() - last_fitted > NEW_NODE_TIMEOUT_SECONDS:
                 raise _too_large(job)
         if time.monotonic() > deadline:
             raise StoppedError
@@ -142,7 +142,7 @@ class RayLauncher:
             strategy = PlacementGroupSchedulingStrategy(group, rank)
             resources = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)}
             hosts.append(Host.options(scheduling_strategy=strategy, **resources).remote())
-            stack.callback(_dismiss, hosts[-1])
+            stack.callback(_stop_host, hosts[-1])
         first_node = ray.util.placement_group_table(group)["bundles_to_node_id"][0]
         addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
         if first_node not in addresses:
@@ -150,34 +150,39 @@ class RayLauncher:
         return hosts, addresses[first_node]
 
     def _attempt(self, job: Job, folder: RunFolder, hosts: list[Any], address: str) -> Outcome:
-        place = {"host": address, "port": self._get(hosts[0].listen.remote(address))}
+        rendezvous = {"host": address, "port": self._get(hosts[0].listen.remote(address))}
         data = job.config.data
         paths = [path for source in (data.train, data.validation, *data.eval) if source for path in source.paths]
         contents = ray.put({path: Path(path).read_bytes() for path in paths if os.path.isfile(path)})
-        earlier = folder.read("provenance")
-        self._get([host.start.remote(job, {**place, "rank": n}, contents, earlier) for n, host in enumerate(hosts)])
+        earlier_provenance = folder.read("provenance")
+        self._get(
+            [
+                host.start.remote(job, {**rendezvous, "rank": n}, contents, earlier_provenance)
+                for n, host in enumerate(hosts)
+            ]
+        )
         folder.clear()
         statuses: list[dict[str, Any]] = []
         failing = False
         while True:
             time.sleep(POLL_SECONDS * 2)
-            codes, changes = zip(*self._get([host.poll.remote() for host in hosts]), strict=True)
+            exit_codes, changes = zip(*self._get([host.poll.remote() for host in hosts]), strict=True)
             for rank, changed in enumerate(changes):
                 statuses += [json.loads(changed.pop("status.json"))] if "status.json" in changed else []
                 for name, content in changed.items():
                     if rank == 0 or name == folder.log.name:
                         files.write_atomically(folder.path / (f"rank-{rank}-{name}" if rank else name), content)
-            if killed := [(rank, code) for rank, code in enumerate(codes) if (code or 0) < 0]:
+            if killed := [(rank, code) for rank, code in enumerate(exit_codes) if (code or 0) < 0]:
                 raise LostError(f"rank {killed[0][0]} {processes.ending(killed[0][1])}.")
-            if failing or None not in codes:
+            if failing or None not in exit_codes:
                 break
-            failing = any(codes)  # One more poll shows whether it failed because another rank was killed.
+            failing = any(exit_codes)  # One more poll shows whether it failed because another rank was killed.
         if not statuses:
             return Outcome("failed", "A rank ended before it could start. Does the cluster have ablate's dependencies?")
-        first = min(statuses, key=lambda status: status["time"])
-        if first["status"] in RESULTS:
+        first_status = min(statuses, key=lambda status: status["time"])
+        if first_status["status"] in RESULTS:
             self._fetch_weights(hosts[0], folder)
-        return Outcome(first["status"], first["reason"])
+        return Outcome(first_status["status"], first_status["reason"])
 
     def _fetch_weights(self, host: Any, folder: RunFolder) -> None:
         sizes = self._get(host.weight_files.remote())
@@ -190,8 +195,8 @@ class RayLauncher:
             folder.keep_weights()
 
     def _must_stop(self) -> bool:
-        """Asked by the thread that makes a run."""
-        return self._stopping.is_set() or self._own.run_id in self._cancelled
+        """Whether the current thread's run should stop."""
+        return self._stopping.is_set() or self._thread_state.run_id in self._cancelled
 
     def _get(self, references: Any) -> Any:
         while not self._must_stop():
@@ -201,12 +206,12 @@ class RayLauncher:
 
 
 def _connect(address: str, scratch: Path) -> None:
-    """Join the cluster, and send it this copy of the package and of each package that offers tricks."""
+    """Connect to the cluster, and upload this copy of ablate and of every installed package that provides tricks."""
     origin = Origin("--ray")
-    if address != "auto":  # Given `local` or nothing, Ray would start a cluster of its own.
+    if address != "auto":  # With `local` or an empty address, Ray would start a new cluster.
         host, _, port = address.removeprefix("ray://").rpartition(":")
         if not host or not port.isdigit():
-            raise InputError(f"an address is auto, HOST:PORT or ray://HOST:PORT, but this is {address!r}.", origin)
+            raise InputError(f"the address must be auto, HOST:PORT or ray://HOST:PORT, but is {address!r}.", origin)
         try:
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         except (OSError, OverflowError) as error:
@@ -221,7 +226,7 @@ def _connect(address: str, scratch: Path) -> None:
 
 
 def _copy(file: Path, scratch: Path) -> str:
-    """Of the package or single module that starts at `file`, with its symlinks followed."""
+    """Copy a module into `scratch`, or its whole package if `file` is an `__init__.py`. Symlinks are followed."""
     if file.name != "__init__.py":
         return str(shutil.copy(file, scratch))
     return str(shutil.copytree(file.parent, scratch / file.parent.name, ignore=shutil.ignore_patterns("__pycache__")))
@@ -232,21 +237,22 @@ def _bundle(job: Job) -> dict[str, float]:
 
 
 def _capacity(job: Job) -> int:
-    """How many such runs the living nodes could hold if they were idle."""
+    """Return how many runs of this size the live nodes could hold if they were idle."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     ranks = sum(min(node.get(name, 0) // amount for name, amount in _bundle(job).items()) for node in nodes)
     return int(ranks) // job.config.train.ranks
 
 
 def _too_large(job: Job) -> InputError:
-    each = " and ".join(f"{amount} {name}" for name, amount in _bundle(job).items())
+    per_rank = " and ".join(f"{amount} {name}" for name, amount in _bundle(job).items())
     return InputError(
-        f"the cluster's nodes cannot hold one run: train.ranks is {job.config.train.ranks}, and each needs {each}.",
+        f"the cluster's nodes cannot hold one run: train.ranks is {job.config.train.ranks}, and each rank needs "
+        f"{per_rank}.",
         keys=["train.ranks", "train.threads"],
     )
 
 
-def _dismiss(host: Any) -> None:
+def _stop_host(host: Any) -> None:
     with suppress(RayError):
         ray.get(host.close.remote(), timeout=10)
     ray.kill(host)

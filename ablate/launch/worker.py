@@ -1,4 +1,4 @@
-"""One run: its ranks, each in a process of its own."""
+"""Executes one run, with each rank in its own process."""
 
 import json
 import os
@@ -33,47 +33,49 @@ from ablate.train.run import train
 
 
 def work(job: Job, gpus: list[str]) -> None:
-    """Make the run on this machine. If one rank fails, the others are ended."""
+    """Execute the run on this machine. If one rank fails, the others are killed."""
     folder = job.folder()
     with folder.claim(), socket.create_server(("127.0.0.1", 0)) as listener:
         if not job.rerun and folder.outcome().status in RESULTS:
-            return  # Another command made this run while we waited for it.
+            return  # Another command finished this run while we waited for its lock.
         folder.reopen()
         ranks = {}
         for rank in range(job.config.train.ranks):
             os.environ["CUDA_VISIBLE_DEVICES"] = gpus[rank] if gpus else ""
-            place = Rendezvous(rank, "127.0.0.1", listener.getsockname()[1], listener.fileno() if rank == 0 else None)
-            ranks[processes.fork(partial(work_as, job, place))] = rank
+            rendezvous = Rendezvous(
+                rank, "127.0.0.1", listener.getsockname()[1], listener.fileno() if rank == 0 else None
+            )
+            ranks[processes.fork(partial(run_rank, job, rendezvous))] = rank
         while ranks:
             pid, status = os.wait()
             rank, exit_code = ranks.pop(pid), os.waitstatus_to_exitcode(status)
             if exit_code:
-                for other in ranks:
-                    os.kill(other, signal.SIGKILL)
-                    os.waitpid(other, 0)
+                for other_pid in ranks:
+                    os.kill(other_pid, signal.SIGKILL)
+                    os.waitpid(other_pid, 0)
                 ranks.clear()
-                # A rank that was killed is the cause, whatever the others made of its silence.
+                # A killed rank is the root cause, so it overrides any error that the other ranks then recorded.
                 if folder.outcome().status == "pending" or (exit_code < 0 and folder.outcome().status == "failed"):
                     folder.end(Outcome("failed", f"Rank {rank} {processes.ending(exit_code)}."))
         if folder.outcome().status in RESULTS:
             job.drop_checkpoints()
 
 
-def work_as(job: Job, place: Rendezvous) -> None:
-    """Be one rank of a run whose folder has been reopened."""
+def run_rank(job: Job, rendezvous: Rendezvous) -> None:
+    """Execute one rank of a run. The run's folder must already have been reopened."""
     folder = job.folder()
     with folder.log.open("a") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
     try:
-        world = distributed.join(job.config, place) if distributed.needs_process_group(job.config) else World()
+        world = distributed.join(job.config, rendezvous) if distributed.needs_process_group(job.config) else World()
         with job.claim_checkpoints() if world.leads else nullcontext():
             outcome = _run(job, folder if world.leads else FollowerFolder(Path(job.out), job.run_id), world)
         world.gather(None)
         if world.leads:
             folder.end(outcome)
-    except BaseException as error:  # A checkpoint's errors are not `Exception`s.
-        if folder.outcome().status == "pending":  # The first to fail has the cause.
+    except BaseException as error:  # Errors from distributed checkpointing do not derive from `Exception`.
+        if folder.outcome().status == "pending":  # The first rank to fail records the root cause.
             folder.end(Outcome("failed", traceback.format_exception_only(error)[-1].strip().rpartition("\n")[2]))
         raise
     finally:
@@ -82,80 +84,88 @@ def work_as(job: Job, place: Rendezvous) -> None:
 
 def _run(job: Job, folder: RunFolder, world: World) -> Outcome:
     config, model = job.config, model_source.fetch(job.model, weights=job.needs_weights)
-    dataset = load_dataset(config.model_copy(update={"data": _reachable(config.data, job.copies or {})}))
-    decided_by = ingredients.of_run(config, model.fingerprint, dataset, job.code_aliases)
+    dataset = load_dataset(config.model_copy(update={"data": _with_local_paths(config.data, job.copies or {})}))
+    run_ingredients = ingredients.of_run(config, model.fingerprint, dataset, job.code_aliases)
     if job.rescoring:
-        decided_by["rescoring"] = job.rescoring.model_dump()
-    if ingredients.run_id(decided_by, job.seed) != job.run_id:
+        run_ingredients["rescoring"] = job.rescoring.model_dump()
+    if ingredients.run_id(run_ingredients, job.seed) != job.run_id:
         raise RuntimeError(
             "the model, the data, or a trick's or reward's code changed after the sweep started. Run it again."
         )
-    start = world.gather(_begin(job, folder, decided_by) if world.leads else None)[0]
+    checkpoint = world.gather(_prepare_folder(job, folder, run_ingredients) if world.leads else None)[0]
     model_folder = Path(model.folder)
     if job.rescoring:
-        source, asked = RunFolder(Path(job.out), job.rescoring.source), job.rescoring
+        source, rescoring = RunFolder(Path(job.out), job.rescoring.source), job.rescoring
         rescore(
             config,
             job.seed,
             model_folder,
-            dataset.without(asked.trained_on),
+            dataset.without(rescoring.trained_on),
             source,
             folder,
             world,
-            regrade=asked.regrade,
+            regrade=rescoring.regrade,
         )
         return source.outcome()
-    return train(config, job.seed, model_folder, dataset, folder, world, job.checkpoints(job.run_id), start)
+    return train(config, job.seed, model_folder, dataset, folder, world, job.checkpoints(job.run_id), checkpoint)
 
 
-def _begin(job: Job, folder: RunFolder, decided_by: dict[str, Any]) -> Path | None:
-    """Prepare the folder, and return the checkpoint to carry on from, if there is one."""
-    config, start = job.config, None
-    if job.rerun and (own := job.checkpoints(job.run_id)):
-        own.prune(0)
+def _prepare_folder(job: Job, folder: RunFolder, run_ingredients: dict[str, Any]) -> Path | None:
+    """Prepare the run's folder, and return the checkpoint to resume from, if there is one."""
+    config, checkpoint = job.config, None
+    if job.rerun and (checkpoints := job.checkpoints(job.run_id)):
+        checkpoints.prune(0)
     if not job.rerun:
-        start = max(_usable_checkpoints(job, decided_by), key=step_of, default=None)
-    facts = provenance(torch.cuda.get_device_name() if config.train.device == "cuda" else None, config.rollout.engine)
-    last = None if job.rerun else folder.read("provenance")
-    if last and config.is_bit_exact() and not environment_changes(last, facts):
-        # The steps that are made again will have the same numbers, so MLflow's copy of them stays true.
-        facts |= {"attempt": last["attempt"], "started": last["started"]}
-    print(f"Starting from {start or 'step 0'}.", flush=True)
-    if start:
-        earlier = files.read_json(start / "provenance.json") or {}
-        facts |= {"resumed_at": step_of(start), "earlier": [*earlier.pop("earlier", []), earlier]}
+        checkpoint = max(_usable_checkpoints(job, run_ingredients), key=step_of, default=None)
+    new_provenance = provenance(
+        torch.cuda.get_device_name() if config.train.device == "cuda" else None, config.rollout.engine
+    )
+    last_provenance = None if job.rerun else folder.read("provenance")
+    if last_provenance and config.is_bit_exact() and not environment_changes(last_provenance, new_provenance):
+        # Repeated steps will produce the same metrics, so the copy in MLflow stays valid.
+        new_provenance |= {"attempt": last_provenance["attempt"], "started": last_provenance["started"]}
+    print(f"Starting from {checkpoint or 'step 0'}.", flush=True)
+    if checkpoint:
+        checkpoint_provenance = files.read_json(checkpoint / "provenance.json") or {}
+        new_provenance |= {
+            "resumed_at": step_of(checkpoint),
+            "earlier": [*checkpoint_provenance.pop("earlier", []), checkpoint_provenance],
+        }
     folder.clear()
-    folder.write("provenance", facts)
+    folder.write("provenance", new_provenance)
     record = job.model_dump(mode="json", include={"seed", "config", "code_aliases"})
-    folder.write("config", {"id": job.run_id, **record, "hashed": decided_by})
-    return start
+    folder.write("config", {"id": job.run_id, **record, "hashed": run_ingredients})
+    return checkpoint
 
 
-def _usable_checkpoints(job: Job, decided_by: dict[str, Any]) -> Iterator[Path]:
-    """The run's own, and each shorter run's of its last step. That run may delete its others at any moment."""
-    if own := job.checkpoints(job.run_id):
-        yield from own.complete()
-    for steps, run_id in ingredients.shorter_runs(job.config, decided_by, job.seed):
+def _usable_checkpoints(job: Job, run_ingredients: dict[str, Any]) -> Iterator[Path]:
+    """Yield this run's checkpoints, and the final checkpoint of each shorter run with the same settings.
+
+    A shorter run's other checkpoints are not used, because it may delete them at any moment.
+    """
+    if checkpoints := job.checkpoints(job.run_id):
+        yield from checkpoints.complete()
+    for steps, run_id in ingredients.shorter_runs(job.config, run_ingredients, job.seed):
         if shorter := job.checkpoints(run_id):
-            yield from (each for each in shorter.complete() if step_of(each) == steps)
+            yield from (checkpoint for checkpoint in shorter.complete() if step_of(checkpoint) == steps)
 
 
-def _reachable(data: DataConfig, copies: dict[str, str]) -> DataConfig:
+def _with_local_paths(data: DataConfig, copies: dict[str, str]) -> DataConfig:
     content = data.model_dump()
     for source in filter(None, (content["train"], content["validation"], *content["eval"])):
         path = source["path"]
-        source["path"] = [copies.get(each, each) for each in path] if isinstance(path, list) else copies.get(path, path)
+        source["path"] = [copies.get(file, file) for file in path] if isinstance(path, list) else copies.get(path, path)
     return DataConfig.model_validate(content)
 
 
 def main() -> None:
-    """One rank on a cluster's node."""
+    """Execute one rank on a cluster node."""
     processes.die_with_parent()
     transformers.logging.disable_progress_bar()
-    order = json.loads(sys.stdin.readline())
+    request = json.loads(sys.stdin.readline())
     try:
-        work_as(Job.model_validate(order["job"]), Rendezvous(**order["place"]))
+        run_rank(Job.model_validate(request["job"]), Rendezvous(**request["place"]))
     except BaseException:
         traceback.print_exc()
         os._exit(1)
-    os._exit(0)  # A process group that is torn down in the usual way can hang.
+    os._exit(0)  # Shutting a process group down normally can hang.

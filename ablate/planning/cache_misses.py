@@ -1,4 +1,4 @@
-"""Finds the runs that were cached when the sweep last ran, and are not now."""
+"""Finds the runs that were cached when the sweep last ran, but no longer are."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,7 @@ class CacheMiss:
 
 
 def cache_misses(plan: Plan, out: Path) -> list[CacheMiss]:
-    """Runs are matched with those of the stored plan by arm, cell and seed."""
+    """Compare `plan` with the stored plan, matching runs by arm, cell and seed."""
     previous_ids = {
         (variant.arm, cell_label(variant.cell), seed): run_id
         for manifest in stored_manifests(out, plan.manifest.name, FILE)
@@ -30,7 +30,7 @@ def cache_misses(plan: Plan, out: Path) -> list[CacheMiss]:
     }
     misses = []
     for variant in plan.manifest.variants:
-        lost = [
+        stale_ids = [
             previous_id
             for seed, run_id in zip(variant.seeds or plan.manifest.seeds, variant.run_ids, strict=True)
             if (previous_id := previous_ids.get((variant.arm, cell_label(variant.cell), seed), run_id)) != run_id
@@ -38,9 +38,9 @@ def cache_misses(plan: Plan, out: Path) -> list[CacheMiss]:
             and not _is_cached(out, run_id)
         ]
         setup = plan.setups.get(variant.run_ids[0])
-        if lost and setup and (record := RunFolder(out, lost[0]).read("config")):
+        if stale_ids and setup and (record := RunFolder(out, stale_ids[0]).read("config")):
             changed = changed_ingredients(record, setup.config, setup.ingredients)
-            misses.append(CacheMiss(variant.arm, variant.cell, len(lost), changed))
+            misses.append(CacheMiss(variant.arm, variant.cell, len(stale_ids), changed))
     return misses
 
 

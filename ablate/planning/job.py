@@ -1,4 +1,4 @@
-"""One planned run, with everything that a worker needs to make it."""
+"""One planned run, with everything that a worker needs to execute it."""
 
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -15,7 +15,7 @@ from ablate.values import Value
 
 
 class Rescoring(Value):
-    """In place of training: score again what the run `source` left."""
+    """Makes a job score the stored run `source` again, instead of training."""
 
     source: str
     attempt: str
@@ -34,7 +34,7 @@ class Job(Value):
     rerun: bool = False
     rescoring: Rescoring | None = None
     copies: dict[str, str] | None = None
-    """On a machine that does not share the user's disk: where each data file's copy is."""
+    """On a machine that does not share the user's disk, maps each data file's path to its local copy."""
 
     @property
     def needs_weights(self) -> bool:
@@ -49,14 +49,14 @@ class Job(Value):
         return Checkpoints(RunFolder(Path(self.out), run_id).final_weights.parent) if self.copies is None else None
 
     def claim_checkpoints(self) -> AbstractContextManager[None]:
-        """A shared folder needs a lock of its own, because commands with another `--out` use it too."""
+        """Lock the run's folder in `train.checkpoint_dir`, which commands with a different `--out` may also use."""
         if not (shared := self.config.train.checkpoint_dir):
             return nullcontext()
         (Path(shared) / self.run_id).mkdir(parents=True, exist_ok=True)
         return files.locked(Path(shared) / self.run_id / ".lock")
 
     def drop_checkpoints(self) -> None:
-        """Only once the run's result is safe in `--out`."""
+        """Delete the run's checkpoints. Call this only after its result is stored in `--out`."""
         train = self.config.train
         in_use = train.checkpoint_dir and files.is_locked(Path(train.checkpoint_dir) / self.run_id / ".lock")
         if not in_use and not train.keep_optimizer and (checkpoints := self.checkpoints(self.run_id)):

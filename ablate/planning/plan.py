@@ -1,4 +1,4 @@
-"""From a spec to the runs that answer it. Planning writes nothing."""
+"""Builds the list of runs for a sweep spec. Planning writes nothing to disk."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,11 +7,11 @@ from typing import Any
 from ablate import machine
 from ablate.errors import InputError, unknown
 from ablate.planning.job import Job
-from ablate.planning.setups import Setup, SetupBuilder, described, differences
-from ablate.planning.traps import foreseen_traps, inert, redundant
+from ablate.planning.setups import Setup, SetupBuilder, differences, flat_config
+from ablate.planning.traps import inert, planning_traps, redundant
 from ablate.records import metrics
 from ablate.records.manifest import Cell, Manifest, Search, Trap, Variant, cell_label, few_seeds
-from ablate.spec.overrides import refuse_erasure
+from ablate.spec.overrides import check_overrides_keep_differences
 from ablate.spec.settings import Layer
 from ablate.spec.spec import NOISE_SEEDS, Spec
 
@@ -20,71 +20,87 @@ from ablate.spec.spec import NOISE_SEEDS, Spec
 class Plan:
     manifest: Manifest
     setups: dict[str, Setup]
-    """By run id."""
+    """The setup of each run, by run id."""
     jobs: dict[str, Job]
-    """By run id, in the order in which they start."""
+    """The job of each run, by run id, in launch order."""
 
-    def amended(self, **more: list[Any]) -> "Plan":
-        """With more `notes` or `traps`."""
-        lists = {name: [*getattr(self.manifest, name), *items] for name, items in more.items()}
+    def amended(self, **additions: list[Any]) -> "Plan":
+        """Return a copy with extra `notes` or `traps` in its manifest."""
+        lists = {name: [*getattr(self.manifest, name), *items] for name, items in additions.items()}
         return replace(self, manifest=self.manifest.model_copy(update=lists))
 
 
 def make_plan(spec: Spec, has_gpus: bool | None = None) -> Plan:
-    """`has_gpus` decides what `train.device: auto` means. By default this machine does."""
+    """`has_gpus` resolves `train.device: auto`. It defaults to whether this machine has GPUs."""
     builder = SetupBuilder(spec, bool(machine.gpus()) if has_gpus is None else has_gpus)
-    stacks = [(cell, *arm.layers) for _, cell in spec.cells for arm in spec.arms.values()]
-    refuse_erasure(
-        spec, [builder.draft(*each) for each in stacks], [builder.draft(*each, spec.overrides) for each in stacks]
+    layer_stacks = [(cell, *arm.layers) for _, cell in spec.cells for arm in spec.arms.values()]
+    check_overrides_keep_differences(
+        spec,
+        [builder.draft(*layers) for layers in layer_stacks],
+        [builder.draft(*layers, spec.overrides) for layers in layer_stacks],
     )
     entries: list[tuple[Setup, dict[str, Any]]] = []
     traps = few_seeds(len(spec.seeds)) if len(spec.arms) > 1 else []
     cells: list[list[Setup]] = []
     for cell, layer in spec.cells:
-        arms = {arm: builder.setup(arm, cell, layer, *_chosen(spec, arm, cell)) for arm in spec.arms}
+        arms = {arm: builder.setup(arm, cell, layer, *_best_trial_layers(spec, arm, cell)) for arm in spec.arms}
         cells.append(list(arms.values()))
         for name, setup in arms.items():
             _check_same_evaluation(setup, arms[spec.baseline], spec)
             _check_metric(setup, spec)
-            entries.append((setup, _relation(spec, setup, arms[spec.arms[name].against or spec.baseline])))
-        found = foreseen_traps(spec, arms, layer)
-        traps += [Trap(kind=kind, arm=arm, cell=cell, message=message) for arm, kind, message in found]
+            entries.append((setup, _variant_fields(spec, setup, arms[spec.arms[name].against or spec.baseline])))
+        cell_traps = planning_traps(spec, arms, layer)
+        traps += [Trap(kind=kind, arm=arm, cell=cell, message=message) for arm, kind, message in cell_traps]
     _check_cells_differ(cells, spec)
     notes = [*spec.design.notes, *(note for setup, _ in entries for note in _notes(setup))]
-    about = {"traps": traps, "notes": list(dict.fromkeys(notes)), "searches": spec.searches, "pilot": spec.pilot}
-    return assemble(spec, entries, spec.seeds, factors=spec.design.factors, claims=spec.claims, **about)
+    manifest_fields = {
+        "traps": traps,
+        "notes": list(dict.fromkeys(notes)),
+        "searches": spec.searches,
+        "pilot": spec.pilot,
+    }
+    return assemble(spec, entries, spec.seeds, factors=spec.design.factors, claims=spec.claims, **manifest_fields)
 
 
-def assemble(spec: Spec, entries: Sequence[tuple[Setup, dict[str, Any]]], seeds: Sequence[int], **about: Any) -> Plan:
-    """Each entry is a setup and the other fields of its `Variant`. `about` holds those of the `Manifest`."""
+def assemble(
+    spec: Spec, entries: Sequence[tuple[Setup, dict[str, Any]]], seeds: Sequence[int], **manifest_fields: Any
+) -> Plan:
+    """Build a plan. Each entry pairs a setup with the remaining fields of its `Variant`."""
     variants: list[Variant] = []
     setups: dict[str, Setup] = {}
     jobs: dict[str, Job] = {}
     for setup, fields in entries:
-        own = {job.run_id: job for job in map(setup.job, fields.get("seeds") or seeds)}
-        facts = {"arm": setup.arm, "cell": setup.cell, "config": described(setup.config), "run_ids": list(own)}
-        variants.append(Variant.model_validate(facts | {"evaluation_steps": setup.config.evaluation_steps()} | fields))
-        setups |= dict.fromkeys(own, setup)
-        jobs |= own
-    asked = {name: getattr(spec, name) for name in ("name", "question", "command", "criterion", "baseline")}
-    found = {"profile": spec.profile.name, "seeds": list(seeds), "variants": variants}
-    manifest = Manifest.model_validate(asked | found | about)
+        variant_jobs = {job.run_id: job for job in map(setup.job, fields.get("seeds") or seeds)}
+        setup_fields = {
+            "arm": setup.arm,
+            "cell": setup.cell,
+            "config": flat_config(setup.config),
+            "run_ids": list(variant_jobs),
+        }
+        variants.append(
+            Variant.model_validate(setup_fields | {"evaluation_steps": setup.config.evaluation_steps()} | fields)
+        )
+        setups |= dict.fromkeys(variant_jobs, setup)
+        jobs |= variant_jobs
+    spec_fields = {name: getattr(spec, name) for name in ("name", "question", "command", "criterion", "baseline")}
+    plan_fields = {"profile": spec.profile.name, "seeds": list(seeds), "variants": variants}
+    manifest = Manifest.model_validate(spec_fields | plan_fields | manifest_fields)
     return Plan(manifest, setups, {run_id: jobs[run_id] for _, _, run_id in manifest.runs()})
 
 
 def _search_for(spec: Spec, arm: str, cell: Cell) -> Search | None:
-    """A control has the baseline's settings."""
+    """Return the finished search for this arm and cell, if any. A control uses the baseline's search."""
     owner = arm if spec.arms[arm].role == "arm" else spec.baseline
-    return next((each for each in spec.searches if (each.arm, each.cell) == (owner, cell)), None)
+    return next((search for search in spec.searches if (search.arm, search.cell) == (owner, cell)), None)
 
 
-def _chosen(spec: Spec, arm: str, cell: Cell) -> list[Layer]:
+def _best_trial_layers(spec: Spec, arm: str, cell: Cell) -> list[Layer]:
     if not spec.space or not (search := _search_for(spec, arm, cell)):
         return []
     return [spec.layer(spec.space.settings(search.trials[search.best].settings))]
 
 
-def _relation(spec: Spec, setup: Setup, against: Setup) -> dict[str, Any]:
+def _variant_fields(spec: Spec, setup: Setup, against: Setup) -> dict[str, Any]:
     arm = spec.arms[setup.arm]
     return {
         "differences": differences(setup, against),
@@ -101,9 +117,12 @@ def _relation(spec: Spec, setup: Setup, against: Setup) -> dict[str, Any]:
 def _check_same_evaluation(setup: Setup, baseline: Setup, spec: Spec) -> None:
     for key in type(setup.config.eval).model_fields:
         if getattr(setup.config.eval, key) != getattr(baseline.config.eval, key):
-            setter = setup if any(f"eval.{key}" in each.settings for each in spec.arms[setup.arm].layers) else baseline
+            setter = (
+                setup if any(f"eval.{key}" in layer.settings for layer in spec.arms[setup.arm].layers) else baseline
+            )
             raise InputError(
-                f"arms {baseline.arm} and {setup.arm} would be evaluated differently. Set this under base or across.",
+                f"arms {baseline.arm} and {setup.arm} would be evaluated differently. Set this key under base or "
+                "across.",
                 setter.draft.origin(f"eval.{key}"),
             )
     if any(
@@ -117,12 +136,14 @@ def _check_same_evaluation(setup: Setup, baseline: Setup, spec: Spec) -> None:
 
 def _check_metric(setup: Setup, spec: Spec) -> None:
     scores = [*metrics.EVALUATION, *(f"pass@{k}" for k in metrics.pass_at_ks(setup.config.eval.samples))]
-    sets = [f"eval/{name}" for name in setup.dataset.eval] if len(setup.dataset.eval) > 1 else []
-    prefixes = ["eval", *sets, *(["validation"] if setup.dataset.validation else [])]
+    set_prefixes = [f"eval/{name}" for name in setup.dataset.eval] if len(setup.dataset.eval) > 1 else []
+    prefixes = ["eval", *set_prefixes, *(["validation"] if setup.dataset.validation else [])]
     recorded = [*(f"{prefix}/{score}" for prefix in prefixes for score in scores), *metrics.TRAINING]
     recorded += [f"rewards/{reward.label}" for reward in setup.config.rewards] if len(setup.config.rewards) > 1 else []
-    claimed = [("claims", each.metric) for claim in spec.claims for each in claim.expect if each.metric]
-    for key, metric in [("metric", spec.criterion.metric), *claimed]:
+    claim_metrics = [
+        ("claims", expectation.metric) for claim in spec.claims for expectation in claim.expect if expectation.metric
+    ]
+    for key, metric in [("metric", spec.criterion.metric), *claim_metrics]:
         if metric not in recorded:
             raise InputError(unknown("metric", metric, recorded), spec.entries[key].origin)
 
@@ -133,18 +154,18 @@ def _check_cells_differ(cells: list[list[Setup]], spec: Spec) -> None:
         cell = setups[0].cell
         if (first := seen.setdefault(repr([setup.ingredients for setup in setups]), cell)) is not cell:
             raise InputError(
-                f"the cells {cell_label(first)} and {cell_label(cell)} would be the same runs under two names. Does "
-                "base or an arm set what tells them apart, such as model.path? To vary your own models, list them "
-                "here under model.path.",
+                f"the cells {cell_label(first)} and {cell_label(cell)} would have identical runs. Check whether base "
+                "or an arm overrides the setting that distinguishes them, such as model.path. To compare your own "
+                "models, list them under model.path in `across`.",
                 spec.entries["across"].origin,
             )
 
 
 def _notes(setup: Setup) -> Iterator[str]:
     yield from setup.dataset.notes
-    train, judges = setup.config.train, setup.config.eval.rewards
-    if len(judges) > 1 and "eval.rewards" not in setup.draft.settings:
-        names = " and ".join(reward.label for reward in judges)
-        yield f"eval/accuracy is the weighted sum of {names}. To evaluate with fewer, set eval.rewards."
+    train, eval_rewards = setup.config.train, setup.config.eval.rewards
+    if len(eval_rewards) > 1 and "eval.rewards" not in setup.draft.settings:
+        names = " and ".join(reward.label for reward in eval_rewards)
+        yield f"eval/accuracy is the weighted sum of {names}. To evaluate with fewer rewards, set eval.rewards."
     if train.warmup > train.steps:
         yield f"train.warmup ({train.warmup}) is longer than train.steps ({train.steps}), so train.lr is never reached."

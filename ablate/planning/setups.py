@@ -1,4 +1,4 @@
-"""What one arm in one cell comes to, once its layers are stacked and its model and data are found."""
+"""The resolved setup of one arm in one cell: its merged config, its model and its data."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,7 +37,7 @@ class Setup:
 
 
 class SetupBuilder:
-    """Reads each model and each data set once."""
+    """Builds setups, loading each model and each dataset only once."""
 
     def __init__(self, spec: Spec, has_gpus: bool) -> None:
         self._spec = spec
@@ -49,21 +49,23 @@ class SetupBuilder:
         source = Origin(self._spec.entries["arms"].origin.source)
         return stack(self._spec.profile, [self._spec.base, *layers], source)
 
-    def setup(self, arm: str, cell: Cell, layer: Layer, *more: Layer) -> Setup:
-        """`more` lies over the arm's own layers."""
+    def setup(self, arm: str, cell: Cell, layer: Layer, *extra_layers: Layer) -> Setup:
+        """`extra_layers` are applied on top of the arm's own layers."""
         spec = self._spec
-        draft = self.draft(layer, *spec.arms[arm].layers, *more, spec.overrides)
+        draft = self.draft(layer, *spec.arms[arm].layers, *extra_layers, spec.overrides)
         baseline = self.draft(layer, *spec.arms[spec.baseline].layers, spec.overrides)
         config = finish(draft, baseline, self._has_gpus, spec.base.known)
         model, dataset = self._model(config, draft), self._dataset(config, draft)
         rewards = (*config.rewards, *config.eval.rewards)
-        aliases = self.code_aliases if config.plugins or any(isinstance(x, FunctionReward) for x in rewards) else []
-        decided_by = ingredients.of_run(config, model.fingerprint, dataset, aliases)
-        return Setup(arm, cell, draft, config, model, dataset, aliases, decided_by)
+        aliases = (
+            self.code_aliases if config.plugins or any(isinstance(reward, FunctionReward) for reward in rewards) else []
+        )
+        run_ingredients = ingredients.of_run(config, model.fingerprint, dataset, aliases)
+        return Setup(arm, cell, draft, config, model, dataset, aliases, run_ingredients)
 
     @cached_property
     def code_aliases(self) -> list[CodeAlias]:
-        """Finding them reads every stored run, so it waits until users' code is met."""
+        """Computed only when user code is involved, because finding the aliases reads every stored run."""
         return stored_aliases(self._spec.out) if self._spec.out else []
 
     def _model(self, config: RunConfig, draft: Draft) -> ModelSource:
@@ -85,7 +87,7 @@ class SetupBuilder:
         return self._datasets[key]
 
 
-def described(config: RunConfig) -> dict[str, Any]:
+def flat_config(config: RunConfig) -> dict[str, Any]:
     sources = {"train", "validation", "eval"}
     settings = config.model_dump(mode="json", exclude={"tricks": True, "plugins": True, "data": sources})
     settings["data"] |= config.data.model_dump(mode="json", include=sources, exclude_defaults=True)
@@ -95,6 +97,6 @@ def described(config: RunConfig) -> dict[str, Any]:
 
 
 def differences(setup: Setup, other: Setup) -> list[Difference]:
-    own, theirs = described(setup.config), described(other.config)
-    changed = [key for key in theirs | own if own.get(key) != theirs.get(key)]
-    return [Difference(key=key, baseline=theirs.get(key), arm=own.get(key)) for key in changed]
+    arm_config, other_config = flat_config(setup.config), flat_config(other.config)
+    changed = [key for key in other_config | arm_config if arm_config.get(key) != other_config.get(key)]
+    return [Difference(key=key, baseline=other_config.get(key), arm=arm_config.get(key)) for key in changed]

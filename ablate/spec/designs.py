@@ -1,4 +1,4 @@
-"""A sweep's arms: written by hand, or made from a design."""
+"""A sweep's arms, either listed under `arms` or generated from a design."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -10,17 +10,17 @@ from ablate.spec.settings import Layer
 from ablate.spec.yaml_nodes import Node
 
 BASELINE = "baseline"
-MOST_FACTORS = 8
+MAX_FACTORS = 8
 MakeLayer = Callable[[dict[str, Node]], Layer]
 Clash = Callable[[tuple[Layer, ...]], str | None]
-"""Why the tricks of these layers, over the sweep's base, cannot stand together."""
+"""Returns why these layers' tricks conflict when applied on top of the sweep's base, or None if they do not."""
 
 
 @dataclass(frozen=True)
 class Arm:
     layers: tuple[Layer, ...] = ()
     against: str | None = None
-    """The arm that it is compared with, if that is not the baseline."""
+    """The arm that this arm is compared with. None means the baseline."""
     factors: tuple[str, ...] = ()
     role: Role = "arm"
     generated: bool = True
@@ -44,21 +44,23 @@ class Designer:
             raise node.error(
                 "a sweep needs at least one arm, each with a name, as in `arms: {plain: {}}`, or a design."
             )
-        self.design.arms |= {name: Arm((self._layer(own.mapping()),), generated=False) for name, own in entries.items()}
+        self.design.arms |= {
+            name: Arm((self._layer(settings.mapping()),), generated=False) for name, settings in entries.items()
+        }
 
     def generate(self, node: Node) -> None:
-        makers = {
+        generators = {
             "add_one": self._add_one,
             "leave_one_out": self._leave_one_out,
             "ladder": self._ladder,
             "scan": self._scan,
             "factorial": self._factorial,
         }
-        chosen = node.mapping(makers)
-        if len(chosen) != 1:
-            raise node.error(f"give one of {', '.join(makers)}.")
-        ((kind, items),) = chosen.items()
-        for name, arm in makers[kind](items):
+        entries = node.mapping(generators)
+        if len(entries) != 1:
+            raise node.error(f"specify exactly one of {', '.join(generators)}.")
+        ((kind, items),) = entries.items()
+        for name, arm in generators[kind](items):
             self._add(name, arm, items)
         if len(self.design.arms) < 2:
             raise items.error(f"this leaves no arm to compare. {' '.join(self.design.notes)}".rstrip())
@@ -69,15 +71,15 @@ class Designer:
             if item.text() == "noise":
                 self._add("noise", Arm(layers, role="noise"), item)
             elif item.text() == "random_reward":
-                coin = self._layer({"tricks": item})
-                self._add("random_reward", Arm((*layers, coin), role="random_reward"), item)
+                reward_layer = self._layer({"tricks": item})
+                self._add("random_reward", Arm((*layers, reward_layer), role="random_reward"), item)
             else:
                 raise item.error(unknown("control", item.text(), ("noise", "random_reward")))
 
     def _add(self, name: str, arm: Arm, node: Node) -> None:
         if name in self.design.arms:
             raise node.error(f"two arms would be called {name!r}.")
-        # The first arm is kept, so that the plan refuses it where it is written.
+        # Never skip the first arm, so that planning reports its conflict as an error with the line number.
         if self.design.arms and (reason := self._clash(arm.layers)):
             self.design.notes.append(f"The arm {name} is skipped: {reason}")
         else:
@@ -89,33 +91,37 @@ class Designer:
             yield f"with_{name}", Arm((layer,))
 
     def _leave_one_out(self, node: Node) -> Iterator[tuple[str, Arm]]:
-        """Of a named recipe, or of the base: some of its tricks, or with `true` all."""
-        whole = (self._layer({"recipe": node}),) if isinstance(node.value, str) else ()
-        yield node.text() if whole else BASELINE, Arm(whole)
+        """Remove one trick per arm. `node` is a recipe name, a list of the base's tricks, or `true` for all of them."""
+        recipe_layers = (self._layer({"recipe": node}),) if isinstance(node.value, str) else ()
+        yield node.text() if recipe_layers else BASELINE, Arm(recipe_layers)
         listed = node.items() if isinstance(node.value, list) else None
-        if listed is None and not whole and node.value is not True:
-            raise node.error("give a recipe's name, a list of the base's tricks, or true for all of them.")
-        for item in [Node(name, node.origin, name) for name in self._tricks_of(whole)] if listed is None else listed:
-            yield f"without_{item.text()}", Arm((*whole, self._layer({"without": item})))
+        if listed is None and not recipe_layers and node.value is not True:
+            raise node.error(
+                "should be a recipe name, a list of tricks from `base`, or true for all the tricks in `base`."
+            )
+        for item in (
+            [Node(name, node.origin, name) for name in self._tricks_of(recipe_layers)] if listed is None else listed
+        ):
+            yield f"without_{item.text()}", Arm((*recipe_layers, self._layer({"without": item})))
 
     def _ladder(self, node: Node) -> Iterator[tuple[str, Arm]]:
         yield BASELINE, Arm()
         for name, layer in self._changes(node).items():
-            below, rung = list(self.design.arms.items())[-1]
-            yield f"then_{name}", Arm((*rung.layers, layer), against=below)
+            previous_name, previous_arm = list(self.design.arms.items())[-1]
+            yield f"then_{name}", Arm((*previous_arm.layers, layer), against=previous_name)
 
     def _scan(self, node: Node) -> Iterator[tuple[str, Arm]]:
         if len(node.mapping()) != 1:
-            raise node.error("a scan has one key and its values, as in `train.lr: [1e-6, 3e-6]`.")
+            raise node.error("a scan takes exactly one key and its values, as in `train.lr: [1e-6, 3e-6]`.")
         ((key, values),) = node.mapping().items()
         for value in values.items():
             yield f"{key.removeprefix('tricks.')}={value.text()}", Arm((self._layer({key: value}),))
 
     def _factorial(self, node: Node) -> Iterator[tuple[str, Arm]]:
         changes = self._changes(node)
-        if len(changes) > MOST_FACTORS:
+        if len(changes) > MAX_FACTORS:
             raise node.error(
-                f"{len(changes)} factors would make {2 ** len(changes):,} arms. The most is {MOST_FACTORS}."
+                f"{len(changes)} factors would generate {2 ** len(changes):,} arms. The limit is {MAX_FACTORS} factors."
             )
         self.design.factors = list(changes)
         for size in range(len(changes) + 1):
@@ -123,13 +129,13 @@ class Designer:
                 yield "+".join(names) or BASELINE, Arm(tuple(changes[name] for name in names), factors=names)
 
     def _changes(self, node: Node) -> dict[str, Layer]:
-        """A list of tricks, or a mapping from names to settings."""
+        """Return one named layer per change. `node` is a list of tricks, or a mapping from names to settings."""
         if isinstance(node.value, dict):
             return {name: self._layer(settings.mapping()) for name, settings in node.mapping().items()}
         changes = {}
         for item in node.items():
             layer = self._layer({"tricks": Node([item], item.origin)})
             if (name := next(iter(item.mapping())) if isinstance(item.value, dict) else item.text()) in changes:
-                raise item.error(f"{name} is listed twice. To try several values, name them, or use `scan`.")
+                raise item.error(f"{name} is listed twice. To try several values, give each one a name, or use `scan`.")
             changes[name] = layer
         return changes

@@ -1,4 +1,4 @@
-"""Find the model that `model.path` names, and pin down its contents."""
+"""Finds the model that `model.path` names, and fingerprints its contents."""
 
 import hashlib
 import os
@@ -17,16 +17,16 @@ WEIGHT_PATTERNS = ("*.safetensors", "pytorch_model*.bin")
 class ModelSource(Value):
     folder: str
     fingerprint: str
-    """The hub's commit, or a hash of the folder's contents."""
+    """The commit hash for a hub model, or a hash of the contents for a local folder."""
     hub_name: str | None = None
     lab_name: str | None = None
 
 
 def locate(path: str, revision: str | None) -> ModelSource:
-    """For a hub model this fetches only its config. `fetch` fetches the rest."""
+    """Find a model. For a hub model, this downloads only config.json, and `fetch` downloads the rest."""
     is_folder = path.startswith(("/", ".", "~")) or path.count("/") > 1
     if revision and (is_folder or path.startswith(lab.PREFIX)):
-        raise InputError(f"model.revision is for models on the hub, and {path} is not one.")
+        raise InputError(f"model.revision applies only to models on the Hugging Face hub, and {path} is not one.")
     if path.startswith(lab.PREFIX):
         if path.removeprefix(lab.PREFIX) not in lab.NAMES:
             raise InputError(unknown("lab model", path, [lab.PREFIX + name for name in lab.NAMES]))
@@ -44,23 +44,23 @@ def in_folder(folder: Path) -> ModelSource:
             f"{folder} holds an adapter. Merge it into its base model first, with PEFT's merge_and_unload."
         )
     if not weights or not (folder / "config.json").is_file():
-        raise InputError(f"{folder} is not a transformers checkpoint: it needs config.json and weights.")
-    settings = [file for file in folder.iterdir() if file.suffix in SETTINGS_SUFFIXES and file.is_file()]
+        raise InputError(f"{folder} is not a transformers model: it needs config.json and weights.")
+    config_files = [file for file in folder.iterdir() if file.suffix in SETTINGS_SUFFIXES and file.is_file()]
     digest = hashlib.sha256()
-    for file in sorted([*weights, *settings]):
+    for file in sorted([*weights, *config_files]):
         stat = file.stat()
         digest.update(file.name.encode() + _file_digest(file, stat.st_ctime_ns, stat.st_size))
     return ModelSource(folder=str(folder), fingerprint=digest.hexdigest())
 
 
 @cache
-def _file_digest(file: Path, *stamp: int) -> bytes:
+def _file_digest(file: Path, *cache_key: int) -> bytes:
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").digest()
 
 
 def fetch(model: ModelSource, *, weights: bool = True) -> ModelSource:
-    """The model as this machine has it now, which may be another machine than the one that planned."""
+    """Make the model available on this machine, which may not be the machine that planned the sweep."""
     if model.lab_name:
         return locate(lab.PREFIX + model.lab_name, None)
     if model.hub_name is None:
@@ -87,9 +87,11 @@ def _on_hub(name: str, revision: str | None) -> ModelSource:
 
     try:
         snapshot = Path(hf_hub_download(name, "config.json", revision=revision)).parent
-    except Exception as error:  # As above.
+    except Exception as error:  # The hub's client raises many unrelated types.
         hint = f" Did you mean {lab.PREFIX + name!r}?" if name in lab.NAMES else ""
-        raise InputError(f"{name!r} is not a folder, and the hub did not give it: {_first_line(error)}{hint}") from None
+        raise InputError(
+            f"{name!r} is not a folder, and could not be fetched from the hub: {_first_line(error)}{hint}"
+        ) from None
     return ModelSource(folder=str(snapshot), fingerprint=snapshot.name, hub_name=name)
 
 

@@ -1,4 +1,4 @@
-"""Find the files that a sweep names."""
+"""Finds the files that a sweep refers to."""
 
 import glob
 import os
@@ -9,8 +9,8 @@ from pathlib import Path
 from ablate.spec.yaml_nodes import Node
 
 
-def located(name: str, beside: Path) -> str:
-    """A relative path is looked for beside the file that names it, and then in the working folder."""
+def resolve_path(name: str, beside: Path) -> str:
+    """Look for a relative path in `beside`, then in the working folder. Return `name` if it is in neither."""
     for folder in (beside, Path()):
         path = folder / os.path.expanduser(name)
         if os.path.exists(path):
@@ -19,16 +19,16 @@ def located(name: str, beside: Path) -> str:
 
 
 def existing_file(node: Node, beside: Path) -> str:
-    if not os.path.isfile(path := located(node.text(), beside)):
+    if not os.path.isfile(path := resolve_path(node.text(), beside)):
         raise node.error(missing_path("file", beside / path))
     return path
 
 
 def data_paths(node: Node, beside: Path) -> str | list[str]:
-    """The files and folders that a name, a glob or a list of them stands for."""
+    """Expand a path, a glob or a list of them into the matching files and folders."""
     paths = list(dict.fromkeys(path for item in node.items() for path in _matches(item, beside)))
     if not paths:
-        raise node.error("this names no file.")
+        raise node.error("no files match this path.")
     return paths if len(paths) > 1 else paths[0]
 
 
@@ -45,10 +45,10 @@ def missing_path(what: str, path: Path) -> str:
 def _matches(node: Node, beside: Path) -> list[str]:
     name = node.text()
     for folder in (beside, Path()):
-        # Links stay as they are: in the hub's cache they lead to files with no suffix.
+        # Do not resolve a symlinked file: in the hub's cache, the target has no file extension.
         if os.path.exists(path := folder / os.path.expanduser(name)):
             return [str(path.parent.resolve() / path.name)]
-        if "\0" not in name and (found := glob.glob(os.path.expanduser(name), root_dir=folder, recursive=True)):  # noqa: PTH207
-            return sorted(str(folder.resolve() / each) for each in found if os.path.isfile(folder / each))
-    hint = f" For a data set on the hub, write {{hub: {name}}}." if re.fullmatch(r"[\w-]+/[\w-]+", name) else ""
+        if "\0" not in name and (matches := glob.glob(os.path.expanduser(name), root_dir=folder, recursive=True)):  # noqa: PTH207
+            return sorted(str(folder.resolve() / match) for match in matches if os.path.isfile(folder / match))
+    hint = f" For a dataset on the hub, write {{hub: {name}}}." if re.fullmatch(r"[\w-]+/[\w-]+", name) else ""
     raise node.error(missing_path("file", beside / name) + hint)

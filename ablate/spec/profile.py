@@ -1,4 +1,4 @@
-"""A profile says at what scale a sweep runs."""
+"""Loads profiles, which supply a sweep's models, data and training budget."""
 
 import os
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from ablate.spec.paths import missing_path
 from ablate.spec.settings import KEYS, SECTIONS, TRICK_KEYS, Layer
 from ablate.spec.yaml_nodes import Node, load_file
 
-ALL = "all"  # Under `across`, every value of a condition.
+ALL = "all"  # Under `across`, this stands for every value of a condition.
 SHIPPED = Path(__file__).parents[1] / "sweeps"
 
 
@@ -18,16 +18,16 @@ SHIPPED = Path(__file__).parents[1] / "sweeps"
 class Profile:
     name: str
     conditions: dict[str, list[str]]
-    """The values of `kind`, `difficulty` and the like. The first of each is its default."""
+    """The allowed values of each condition, such as `kind` or `difficulty`. The first value is the default."""
     base: Layer
     cases: tuple[tuple[dict[str, str], Layer], ...]
 
-    def layers(self, chosen: Mapping[str, str]) -> list[Layer]:
-        return [self.base, *(layer for when, layer in self.cases if when.items() <= chosen.items())]
+    def layers(self, selected: Mapping[str, str]) -> list[Layer]:
+        return [self.base, *(layer for when, layer in self.cases if when.items() <= selected.items())]
 
 
 def find_file(what: str, name: str, shipped: Path, beside: Path, origin: Origin | None) -> Path:
-    """The file at the path `name`, or else the shipped file of that name."""
+    """Return the file at the path `name`, or else the built-in file with that name."""
     for folder in (beside, Path()):
         if os.path.isfile(folder / name):
             return folder / name
@@ -37,7 +37,7 @@ def find_file(what: str, name: str, shipped: Path, beside: Path, origin: Origin 
     if name in names:
         return names[name]
     if "/" in name or name.endswith((".yaml", ".yml")):
-        hint = f" The shipped one is just {Path(name).stem!r}." if Path(name).stem in names else ""
+        hint = f" For the built-in one, write just {Path(name).stem!r}." if Path(name).stem in names else ""
         raise InputError(missing_path(f"{what} file", beside / name) + hint, origin)
     raise InputError(unknown(what, name, names), origin)
 
@@ -46,17 +46,17 @@ def load_profile(name: str, beside: Path, origin: Origin) -> Profile:
     path = find_file("profile", name, SHIPPED / "profiles", beside, origin)
     root = load_file(path)
     entries = root.mapping(("conditions", "base", "cases"))
-    absent = Node(None, root.origin)
+    empty = Node(None, root.origin)
     conditions = {}
-    for key, node in entries.get("conditions", absent).mapping().items():
+    for key, node in entries.get("conditions", empty).mapping().items():
         conditions[key] = [item.text() for item in node.items()]
         if key in (*KEYS, *SECTIONS, *TRICK_KEYS) or not conditions[key]:
             raise node.error("a condition needs a name that is not a config key, and at least one value.")
     cases = []
-    for case in entries.get("cases", absent).items():
+    for case in entries.get("cases", empty).items():
         settings = dict(case.mapping())
         if "when" not in settings:
             raise case.error("a case needs `when`, as in `when: {kind: base}`.")
         when = Layer(settings.pop("when").mapping(conditions), conditions, path.parent).conditions
         cases.append(({key: setting.value for key, setting in when.items()}, Layer(settings, {}, path.parent)))
-    return Profile(path.stem, conditions, Layer(entries.get("base", absent).mapping(), {}, path.parent), tuple(cases))
+    return Profile(path.stem, conditions, Layer(entries.get("base", empty).mapping(), {}, path.parent), tuple(cases))

@@ -1,4 +1,4 @@
-"""Reads rewards as a sweep writes them. Users' code is parsed here, and runs only in a worker."""
+"""Reads the rewards in a sweep file. User code is only parsed here, and runs only in a worker."""
 
 import ast
 import importlib.util
@@ -10,7 +10,7 @@ from ablate.config.rewards import KINDS, FunctionReward, ModelReward, Reward
 from ablate.errors import InputError, unknown
 from ablate.recipe import plugins
 from ablate.spec import model_source
-from ablate.spec.paths import located, missing_path
+from ablate.spec.paths import missing_path, resolve_path
 from ablate.spec.yaml_nodes import Node
 
 TEXT_KEYS = ("name", "path", "call", "regex", "revision")
@@ -29,51 +29,53 @@ def read_rewards(node: Node, beside: Path) -> list[Reward]:
 def _reward(node: Node, beside: Path) -> Reward:
     if isinstance(node.value, dict):
         if len(node.value) != 1:
-            raise node.error("a reward has one key, as in `format: {weight: 0.1}`. Is its indentation right?")
-        ((word, settings),) = node.value.items()
+            raise node.error(
+                "a reward must have exactly one key, as in `format: {weight: 0.1}`. Is its indentation right?"
+            )
+        ((name, settings),) = node.value.items()
     else:
-        word, settings = node.text(), Node(None, node.origin)
-    path, colon, call = word.rpartition(":")
-    if word in KINDS:
-        kind, named = KINDS[word], {}
-    elif word.endswith(".py") or (colon and path and call.isidentifier()):
-        kind, named = FunctionReward, {"path": word} if word.endswith(".py") else {"path": path, "call": call}
+        name, settings = node.text(), Node(None, node.origin)
+    path, colon, call = name.rpartition(":")
+    if name in KINDS:
+        kind, implied_fields = KINDS[name], {}
+    elif name.endswith(".py") or (colon and path and call.isidentifier()):
+        kind, implied_fields = FunctionReward, {"path": name} if name.endswith(".py") else {"path": path, "call": call}
     else:
-        raise node.error(f"{unknown('reward', word, KINDS)} Your own is FILE.py or FILE.py:FUNCTION.")
-    entries = settings.mapping([key for key in kind.model_fields if key not in ("kind", "code", *named)])
-    texts = named | {key: entries[key].text() for key in TEXT_KEYS if key in entries}
+        raise node.error(f"{unknown('reward', name, KINDS)} For a custom reward, write FILE.py or FILE.py:FUNCTION.")
+    entries = settings.mapping([key for key in kind.model_fields if key not in ("kind", "code", *implied_fields)])
+    text_fields = implied_fields | {key: entries[key].text() for key in TEXT_KEYS if key in entries}
     reward: Reward = Node(
-        entries | {key: Node(text, entries.get(key, node).origin) for key, text in texts.items()}, node.origin
+        entries | {key: Node(text, entries.get(key, node).origin) for key, text in text_fields.items()}, node.origin
     ).build(kind)
     try:
-        return reward.model_copy(update=_found(reward, beside))
+        return reward.model_copy(update=_resolved_fields(reward, beside))
     except InputError as error:
         raise error.at(node.origin) from None
 
 
-def _found(reward: Reward, beside: Path) -> dict[str, Any]:
-    """What pins down the reward's code or weights."""
+def _resolved_fields(reward: Reward, beside: Path) -> dict[str, Any]:
+    """Return the fields that identify the reward's exact code or weights."""
     if isinstance(reward, ModelReward):
-        path = located(reward.path, beside)
+        path = resolve_path(reward.path, beside)
         model = model_source.locate(path, reward.revision)
         return {"path": path, "revision": model.fingerprint if model.hub_name else None}
     if not isinstance(reward, FunctionReward):
         return {}
     if not reward.path.endswith(".py"):
-        top = reward.path.partition(".")[0]
-        if not top.isidentifier() or not importlib.util.find_spec(top):
+        package = reward.path.partition(".")[0]
+        if not package.isidentifier() or not importlib.util.find_spec(package):
             raise InputError(f"{reward.path} is neither a .py file nor an installed module.")
         return {"code": plugins.Plugin(module=reward.path)}
-    if not os.path.isfile(path := located(reward.path, beside)):
+    if not os.path.isfile(path := resolve_path(reward.path, beside)):
         raise InputError(missing_path("file", beside / path))
     code = plugins.from_file(Path(path))
     tree = ast.parse((code.sources or {})[code.module])
-    if reward.call not in (names := _defined(tree)) and "*" not in names:
-        functions = [each.name for each in tree.body if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef)]
+    if reward.call not in (names := _defined_names(tree)) and "*" not in names:
+        functions = [node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
         raise InputError(f"{Path(path).name}: {unknown('function', reward.call, functions)}")
     return {"path": path, "code": code}
 
 
-def _defined(tree: ast.AST) -> set[str]:
-    named = (getattr(node, field, None) for node in ast.walk(tree) for field in ("name", "asname", "id"))
-    return {name for name in named if isinstance(name, str)}
+def _defined_names(tree: ast.AST) -> set[str]:
+    names = (getattr(node, field, None) for node in ast.walk(tree) for field in ("name", "asname", "id"))
+    return {name for name in names if isinstance(name, str)}

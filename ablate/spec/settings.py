@@ -1,4 +1,4 @@
-"""One level of settings: a profile's, a sweep's base, a cell's, an arm's or the command line's."""
+"""One layer of settings, from a profile, a sweep's base, a cell, an arm or the command line."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from ablate.config.sources import PLACES, RowRange, Source
 from ablate.errors import InputError, Origin, unknown
 from ablate.recipe.registry import Catalogue, catalogue
 from ablate.recipe.trick import Trick
-from ablate.spec.paths import data_paths, located
+from ablate.spec.paths import data_paths, resolve_path
 from ablate.spec.reward_specs import read_rewards
 from ablate.spec.yaml_nodes import Node
 from ablate.values import STRICT, Value, explain
@@ -31,7 +31,7 @@ KEYS["rewards"] = RunConfig.model_fields["rewards"]
 REWARD_KEYS = ("rewards", "eval.rewards")
 OPTION = "model.template_options."
 SOURCE_KEYS = ("data.train", "data.validation", "data.eval")
-DOTTED = "."  # Marks a source whose place was given as `data.train.path`.
+DOTTED = "."  # Marks a source whose location was set with a dotted key, such as `data.train.path`.
 TEXT_KEYS = ("model.path", "model.revision", "data.system", "data.template", "train.checkpoint_dir")
 TRICK_KEYS = ("recipe", "tricks", "without")
 TRICK = "tricks."
@@ -46,7 +46,7 @@ class Setting:
 
 
 class Layer:
-    """Each key and value is checked here, where its line is known, even if a later layer replaces it."""
+    """Validates every key and value while its line number is known, even if a later layer overrides it."""
 
     def __init__(
         self,
@@ -61,8 +61,8 @@ class Layer:
         self.tricks: list[Setting] = []
         self.without: list[Setting] = []
         self.edits: dict[str, Setting] = {}
-        """By `NAME`, whether a trick is on, and by `NAME.PARAMETER`, one of its values."""
-        self._offered = conditions
+        """Maps `NAME` to whether that trick is on, and `NAME.PARAMETER` to that parameter's value."""
+        self._allowed_conditions = conditions
         self._folder = folder
         self.known = known or catalogue()
         for key, node in entries.items():
@@ -70,9 +70,9 @@ class Layer:
 
     def _add(self, key: str, node: Node) -> None:
         source, _, part = key.rpartition(".")
-        if key in self._offered:
-            if node.text() not in self._offered[key]:
-                raise node.error(unknown(key, node.text(), self._offered[key]))
+        if key in self._allowed_conditions:
+            if node.text() not in self._allowed_conditions[key]:
+                raise node.error(unknown(key, node.text(), self._allowed_conditions[key]))
             self.conditions[key] = Setting(node.text(), node.origin)
         elif key in TRICK_KEYS:
             self._add_tricks(key, node)
@@ -103,14 +103,14 @@ class Layer:
 
     def _value(self, key: str, node: Node) -> Any:
         if key == RELATIVE_KEY and isinstance(node.value, str) and re.fullmatch(PERCENT, node.value):
-            return node.value  # Of the layers below, which are not known yet.
+            return node.value  # A percentage of the inherited value, which is not known yet.
         try:
             value = _adapter(key).validate_python(node.text() if key in TEXT_KEYS and node.value else node.plain())
         except ValidationError as error:
             raise node.error(explain(error)) from None
         if key == "train.checkpoint_dir" and value:
             return str((self._folder / os.path.expanduser(value)).absolute())
-        return located(value, self._folder) if key == "model.path" else value
+        return resolve_path(value, self._folder) if key == "model.path" else value
 
     def _add_tricks(self, key: str, node: Node) -> None:
         if key == "recipe":
@@ -133,7 +133,7 @@ class Layer:
         if dot and parameter not in (parameters := self.known.tricks[name].model_fields):
             raise node.error(f"{name}: {unknown('parameter', parameter, parameters)}")
         if not dot and not isinstance(node.value, bool):
-            raise node.error(f"should be true or false. A parameter is set as {TRICK}{name}.PARAMETER.")
+            raise node.error(f"should be true or false. To set a parameter, use {TRICK}{name}.PARAMETER.")
         self.edits[key] = Setting(node.plain(), node.origin)
 
     def _trick(self, node: Node) -> Trick:
@@ -155,7 +155,7 @@ class Layer:
         elif key == "data.eval" and isinstance(node.value, list):
             self._set(key, [self._source(item) for item in node.items()], node)
         else:
-            # `data.train=FILE data.train.question=COLUMN` describe one source.
+            # Combine keys that describe the same source, such as `data.train=FILE data.train.question=COLUMN`.
             parts, earlier = self._source(node) | ({DOTTED: True} if dotted else {}), self.settings.get(key)
             if earlier and isinstance(earlier.value, dict) and not parts.keys() & earlier.value.keys():
                 parts |= self.settings.pop(key).value
@@ -168,7 +168,7 @@ class Layer:
             if key == "path":
                 parts[key] = data_paths(part, self._folder)
             elif key == "where":
-                parts[key] = {column: _condition(wanted) for column, wanted in part.mapping().items()}
+                parts[key] = {column: _row_filter(column_filter) for column, column_filter in part.mapping().items()}
             else:
                 parts[key] = (
                     part.plain() if key in ("size", "count", "max_yes_no") or part.value is None else part.text()
@@ -180,13 +180,13 @@ class Layer:
             return f"{key} is a trick. Write `tricks: [{key}]`."
         if key.partition(".")[0] in self.known.tricks:
             return f"unknown key {key!r}. Did you mean {TRICK + key!r}?"
-        if homes := [full for full in KEYS if full.endswith("." + key.rpartition(".")[2])]:
-            return f"unknown key {key!r}. Did you mean {(get_close_matches(key, homes, 1) or homes)[0]!r}?"
-        return unknown("key", key, [*KEYS, *TRICK_KEYS, *self._offered, *([] if "." in key else SECTIONS)])
+        if candidates := [full_key for full_key in KEYS if full_key.endswith("." + key.rpartition(".")[2])]:
+            return f"unknown key {key!r}. Did you mean {(get_close_matches(key, candidates, 1) or candidates)[0]!r}?"
+        return unknown("key", key, [*KEYS, *TRICK_KEYS, *self._allowed_conditions, *([] if "." in key else SECTIONS)])
 
 
-def _condition(node: Node) -> Any:
-    """A value, a list of values, or a range."""
+def _row_filter(node: Node) -> Any:
+    """Read one column's `where` filter: a value, a list of values, or a range."""
     if isinstance(node.value, dict):
         return node.build(RowRange)
     return [item.text() for item in node.items()] if isinstance(node.value, list) else node.text()

@@ -1,4 +1,4 @@
-"""What `search` and `tune` may vary, and their budget."""
+"""The search space and trial budget of `search` and `tune`."""
 
 import math
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ class Budget(Value):
 
 
 class SearchRange(Value):
-    """Of whole numbers if both ends are written as such."""
+    """The range is over integers if both bounds are written as integers."""
 
     low: int | float
     high: int | float
@@ -46,16 +46,16 @@ class Space:
 
     @property
     def grid_size(self) -> float:
-        return math.prod(len(each) if isinstance(each, list) else math.inf for each in self.dimensions.values())
+        return math.prod(len(values) if isinstance(values, list) else math.inf for values in self.dimensions.values())
 
     @property
     def trials(self) -> int:
-        """A grid is tried once through, unless the budget is smaller."""
-        asked = self.budget.trials or (DEFAULT_TRIALS if math.isinf(self.grid_size) else self.grid_size)
-        return int(min(asked, self.grid_size))
+        """The number of trials. A grid gets one trial per point, unless the budget is smaller."""
+        requested = self.budget.trials or (DEFAULT_TRIALS if math.isinf(self.grid_size) else self.grid_size)
+        return int(min(requested, self.grid_size))
 
     def settings(self, values: Mapping[str, Any]) -> dict[str, Node]:
-        """Chosen values, as if they were written where their dimensions are."""
+        """Wrap a trial's values in nodes, so that errors point to the line that defines each dimension."""
         return {key: Node(value, self.nodes[key].origin, str(value)) for key, value in values.items()}
 
 
@@ -64,14 +64,14 @@ def read_space(node: Node, layer: MakeLayer, fixed: set[str]) -> Space:
     entries = dict(node.mapping([*Budget.model_fields, "space"]))
     nodes = entries.pop("space", Node(None, node.origin)).mapping()
     if not nodes:
-        raise node.error("give a `space`, as in `space: {train.lr: {low: 1e-6, high: 1e-4, log: true}}`.")
+        raise node.error("a search needs a `space`, as in `space: {train.lr: {low: 1e-6, high: 1e-4, log: true}}`.")
     space = Space(Node(entries, node.origin).build(Budget), {key: _dimension(nodes[key]) for key in nodes}, nodes)
     for key, dimension in space.dimensions.items():
         if key.startswith(("eval", "data.eval", "data.validation")):
-            raise nodes[key].error("every trial must be scored alike, so this cannot be searched.")
+            raise nodes[key].error("every trial must be evaluated in the same way, so this key cannot be searched.")
         if key in fixed:
-            raise nodes[key].error("an arm, `across` or the command line sets this too, and one would undo the other.")
-        for value in dimension if isinstance(dimension, list) else _ends(dimension):
+            raise nodes[key].error("an arm, `across` or the command line also sets this key, so it cannot be searched.")
+        for value in dimension if isinstance(dimension, list) else _bounds(dimension):
             layer(space.settings({key: value}))
     return space
 
@@ -85,6 +85,6 @@ def _dimension(node: Node) -> SearchRange | list[Any]:
     return values
 
 
-def _ends(span: SearchRange) -> list[float]:
-    whole = isinstance(span.low, int) and isinstance(span.high, int)
-    return [end if whole else float(end) for end in (span.low, span.high)]
+def _bounds(search_range: SearchRange) -> list[float]:
+    is_integer = isinstance(search_range.low, int) and isinstance(search_range.high, int)
+    return [bound if is_integer else float(bound) for bound in (search_range.low, search_range.high)]

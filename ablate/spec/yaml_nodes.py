@@ -1,7 +1,7 @@
-"""YAML 1.2 values that remember where they were written.
+"""YAML 1.2 values that record the file and line that they came from.
 
-PyYAML only parses here. Its own typing is YAML 1.1's, under which `1e-6` is text, `no` is false and a repeated key
-silently wins.
+PyYAML is used only for parsing. It assigns types by YAML 1.1 rules, under which `1e-6` is text, `no` is false and a
+repeated key silently overrides the earlier one.
 """
 
 import os
@@ -17,11 +17,11 @@ from ablate.errors import InputError, Origin, unknown
 from ablate.text_files import read_text
 from ablate.values import FieldError, V, build
 
-MOST_BYTES = 2**20
-MOST_NODES = 100_000
+MAX_BYTES = 2**20
+MAX_NODES = 100_000
 DEEPEST = 50
-TOO_DEEP = f"this is nested too deeply (the limit is {DEEPEST} levels), or an alias holds itself."
-WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+TOO_DEEP = f"this is nested too deeply (the limit is {DEEPEST} levels), or an alias refers to itself."
+KEYWORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 
@@ -31,7 +31,7 @@ class Node:
     value: "dict[str, Node] | list[Node] | str | int | float | bool | None"
     origin: Origin
     written: str = ""
-    """A scalar's text, before it was given a type."""
+    """A scalar's original text, before type conversion."""
 
     def error(self, message: str) -> InputError:
         return InputError(message, self.origin)
@@ -42,13 +42,13 @@ class Node:
         return [node.plain() for node in self.value] if isinstance(self.value, list) else self.value
 
     def text(self) -> str:
-        """A name exactly as it was written: `1.10` stays `1.10`."""
+        """Return the scalar exactly as it was written, so that `1.10` stays `1.10`."""
         if isinstance(self.value, dict | list) or not self.written:
             raise self.error(f"should be text, but is {self.plain()!r:.80}.")
         return self.written
 
     def mapping(self, keys: Iterable[str] | None = None) -> "dict[str, Node]":
-        """The entries, which must be among `keys` if those are given. Nothing at all is an empty mapping."""
+        """Return the entries, checking that each is in `keys` if that is given. Null counts as an empty mapping."""
         if self.value is None:
             return {}
         if not isinstance(self.value, dict):
@@ -59,7 +59,7 @@ class Node:
         return self.value
 
     def build(self, kind: type[V]) -> V:
-        """This mapping as a `kind`. A fault is placed at its key's line."""
+        """Validate this mapping as a `kind`. An error points to the line of the invalid key."""
         entries = self.mapping(kind.model_fields)
         try:
             return build(kind, self.plain() or {})
@@ -69,28 +69,28 @@ class Node:
             raise error.at(self.origin) from None
 
     def items(self) -> "list[Node]":
-        """A list's items. A single value is a list of one."""
+        """Return a list's items. A single value counts as a list of one, and null as an empty list."""
         return self.value if isinstance(self.value, list) else [] if self.value is None else [self]
 
 
 def load_file(path: Path) -> Node:
-    if os.path.isfile(path) and path.stat().st_size > MOST_BYTES:
+    if os.path.isfile(path) and path.stat().st_size > MAX_BYTES:
         raise InputError(
-            "this is larger than 1 MiB, the limit for a sweep or a profile. Is it data?", Origin(str(path))
+            "this is larger than 1 MiB, the limit for a sweep or a profile. Is it a data file?", Origin(str(path))
         )
     return _Reader(str(path), has_lines=True).read(read_text(path), "")
 
 
 def load_argument(key: str, text: str) -> Node:
-    """The value of `key=value` on the command line. Only a list, a mapping or a quotation is parsed as YAML."""
+    """Parse the value of a command-line `key=value`. Only lists, mappings and quoted strings are parsed as YAML."""
     if text.startswith(("[", "{", '"', "'")):
         return _Reader("command line", has_lines=False).read(text, key)
-    return Node(_typed(text), Origin("command line", key=key), text)
+    return Node(_parse_scalar(text), Origin("command line", key=key), text)
 
 
-def _typed(text: str) -> str | int | float | bool | None:
-    if text.lower() in WORDS:
-        return WORDS[text.lower()]
+def _parse_scalar(text: str) -> str | int | float | bool | None:
+    if text.lower() in KEYWORDS:
+        return KEYWORDS[text.lower()]
     return int(text) if INTEGER.fullmatch(text) else float(text) if FLOAT.fullmatch(text) else text
 
 
@@ -121,10 +121,10 @@ class _Reader:
         self._count += 1
         if depth > DEEPEST:
             raise InputError(TOO_DEEP, Origin(origin.source, origin.line))
-        if self._count > MOST_NODES:
-            raise InputError(f"this holds more than {MOST_NODES:,} values once its aliases are expanded.", origin)
+        if self._count > MAX_NODES:
+            raise InputError(f"this contains more than {MAX_NODES:,} values once its aliases are expanded.", origin)
         if isinstance(node, yaml.ScalarNode):
-            return Node(node.value if node.style else _typed(node.value), origin, node.value)
+            return Node(node.value if node.style else _parse_scalar(node.value), origin, node.value)
         if isinstance(node, yaml.SequenceNode):
             items = [self._convert(item, self._origin(item.start_mark, origin.key), depth + 1) for item in node.value]
             return Node(items, origin)
@@ -132,11 +132,13 @@ class _Reader:
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError("a key must be text. Quote text that starts with {.", origin)
-            place = self._origin(key.start_mark, f"{origin.key}.{key.value}" if origin.key else key.value)
+            key_origin = self._origin(key.start_mark, f"{origin.key}.{key.value}" if origin.key else key.value)
             if key.value in entries:
-                first = entries[key.value].origin.line
-                raise InputError(f"this key is repeated{f' from line {first}' if first else ''}. Keep one.", place)
-            entries[key.value] = self._convert(value, place, depth + 1)
+                first_line = entries[key.value].origin.line
+                raise InputError(
+                    f"this key is repeated{f' from line {first_line}' if first_line else ''}. Keep one.", key_origin
+                )
+            entries[key.value] = self._convert(value, key_origin, depth + 1)
         for merged in entries.pop("<<", Node(None, origin)).items():
             entries |= {key: value for key, value in merged.mapping().items() if key not in entries}
         return Node(entries, origin)

@@ -1,1 +1,1 @@
-"""The stages of a sweep (search, pilot, final runs), and what can be done with its stored runs."""
+"""Runs the stages of a sweep (search, pilot, final runs), and reproduces, exports or rescores its stored runs."""

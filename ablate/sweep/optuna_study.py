@@ -1,7 +1,7 @@
-"""One Optuna study, which hands out trials in rounds. This is the one module that imports Optuna.
+"""Wraps an Optuna study that proposes trials in rounds. This is the only module that imports Optuna.
 
-A round is asked of a copy in memory and stored when it is over. A search that is killed therefore asks for the same
-trials again, and finds their runs in the cache.
+Each round is drawn from an in-memory copy of the study, and is stored only when it finishes. A search that is killed
+therefore proposes the same trials when it restarts, and finds their runs in the cache.
 """
 
 import warnings
@@ -20,24 +20,24 @@ from ablate.spec.settings import TRICK
 from ablate.spec.space import SearchRange, Space
 
 RANDOM_TRIALS = 8
-LEAST_RIVALS = 3
+MIN_COMPLETED_TRIALS = 3
 STATES = {
     "complete": TrialState.COMPLETE,
     "pruned": TrialState.PRUNED,
-    "invalid": TrialState.PRUNED,  # The sampler avoids what was pruned, and ignores what failed.
+    "invalid": TrialState.PRUNED,  # The sampler steers away from pruned trials, but ignores failed ones.
     "failed": TrialState.FAIL,
 }
 
 
 @dataclass
-class Asked:
+class ProposedTrial:
     trial: optuna.Trial
     settings: dict[str, Any]
     reported: set[int] = field(default_factory=set)
 
 
-class _HeldByCaller:
-    """Optuna's own lock is a file, which a killed process leaves behind."""
+class _NoLock:
+    """Replaces Optuna's lock file, which a killed process would leave behind. The caller holds the search's lock."""
 
     def acquire(self) -> bool:
         return True
@@ -46,77 +46,77 @@ class _HeldByCaller:
         pass
 
 
-def _final(trial: FrozenTrial) -> float | None:
-    """Optuna gives a pruned trial its last value on the way, which is no score."""
+def _final_score(trial: FrozenTrial) -> float | None:
+    """Optuna gives a pruned trial its last intermediate value, which must not count as a score."""
     return trial.value if trial.state == TrialState.COMPLETE else None
 
 
 class Study:
-    """Whoever adds trials holds the search's lock."""
+    """The caller must hold the search's lock while it adds trials."""
 
     def __init__(self, file: Path, name: str, space: Space, goal: str) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._name, self._space = name, space
         self._direction: Literal["maximize", "minimize"] = "maximize" if goal == "max" else "minimize"
-        lock: Any = _HeldByCaller()
+        lock: Any = _NoLock()
         self._storage = JournalStorage(JournalFileBackend(str(file), lock)) if file.exists() else None
-        self._copy = optuna.create_study(direction=self._direction)
+        self._in_memory = optuna.create_study(direction=self._direction)
         if self._storage and name in optuna.get_all_study_names(self._storage):
-            self._copy.add_trials(optuna.load_study(study_name=name, storage=self._storage).trials)
+            self._in_memory.add_trials(optuna.load_study(study_name=name, storage=self._storage).trials)
 
     def trials(self) -> list[Trial]:
         return [
-            Trial(number=each.number, settings=each.params, score=_final(each), **each.user_attrs)
-            for each in self._copy.trials
+            Trial(number=trial.number, settings=trial.params, score=_final_score(trial), **trial.user_attrs)
+            for trial in self._in_memory.trials
         ]
 
-    def ask(self) -> list[Asked]:
-        """The next round, and none once the budget is spent. Every study starts from the same draws."""
-        space, done = self._space, len(self._copy.trials)
-        numbers = range(done, min(done + space.budget.parallel, space.trials))
+    def ask(self) -> list[ProposedTrial]:
+        """Propose the next round of trials, or none if the budget is spent. Every study uses the same sampler seeds."""
+        space, trial_count = self._space, len(self._in_memory.trials)
+        numbers = range(trial_count, min(trial_count + space.budget.parallel, space.trials))
         with warnings.catch_warnings(action="ignore"):
-            seed = derive_seed("trials", done) % 2**32
-            self._copy.sampler = optuna.samplers.TPESampler(
+            seed = derive_seed("trials", trial_count) % 2**32
+            self._in_memory.sampler = optuna.samplers.TPESampler(
                 n_startup_trials=RANDOM_TRIALS, seed=seed, constant_liar=True
             )
-        self._copy.pruner = optuna.pruners.MedianPruner(n_startup_trials=LEAST_RIVALS)
+        self._in_memory.pruner = optuna.pruners.MedianPruner(n_startup_trials=MIN_COMPLETED_TRIALS)
         if space.trials == space.grid_size:
-            grid = list(product(*(each for each in space.dimensions.values() if isinstance(each, list))))
+            grid = list(product(*(values for values in space.dimensions.values() if isinstance(values, list))))
             for number in numbers:
-                self._copy.enqueue_trial(dict(zip(space.dimensions, grid[number], strict=True)))
-        return [Asked(trial := self._copy.ask(), self._suggest(trial)) for _ in numbers]
+                self._in_memory.enqueue_trial(dict(zip(space.dimensions, grid[number], strict=True)))
+        return [ProposedTrial(trial := self._in_memory.ask(), self._suggest(trial)) for _ in numbers]
 
-    def lags(self, asked: Asked, step: int, value: float) -> bool:
-        """Whether its best so far is worse than the median, at this step, of the trials of earlier rounds."""
-        asked.reported.add(step)
-        asked.trial.report(value, step)
-        return self._space.budget.prune and asked.trial.should_prune()
+    def should_prune(self, proposed: ProposedTrial, step: int, value: float) -> bool:
+        """Report a value. Prune if the trial's best so far is worse than the median of earlier rounds at this step."""
+        proposed.reported.add(step)
+        proposed.trial.report(value, step)
+        return self._space.budget.prune and proposed.trial.should_prune()
 
-    def keep(self, round_: list[tuple[Asked, str, float | None, str]]) -> None:
-        """Each trial with its state, score and reason."""
+    def store_round(self, results: list[tuple[ProposedTrial, str, float | None, str]]) -> None:
+        """Store a finished round. Each item holds a trial, its state, its score and the reason for its state."""
         assert self._storage
         stored = optuna.create_study(
             storage=self._storage, study_name=self._name, direction=self._direction, load_if_exists=True
         )
-        for asked, state, score, reason in round_:
-            asked.trial.set_user_attr("state", state)
-            asked.trial.set_user_attr("reason", reason)
-            stored.add_trial(self._copy.tell(asked.trial, score, STATES[state]))
+        for proposed, state, score, reason in results:
+            proposed.trial.set_user_attr("state", state)
+            proposed.trial.set_user_attr("reason", reason)
+            stored.add_trial(self._in_memory.tell(proposed.trial, score, STATES[state]))
 
     def importances(self) -> dict[str, float]:
-        """By fANOVA, among the keys that every completed trial has. Empty where there are too few trials to say."""
-        complete = self._copy.get_trials(states=[TrialState.COMPLETE])
-        if len(complete) < LEAST_RIVALS or len({trial.value for trial in complete}) < 2:
+        """Return the fANOVA importance of each key that all completed trials have, or nothing if there are too few."""
+        complete = self._in_memory.get_trials(states=[TrialState.COMPLETE])
+        if len(complete) < MIN_COMPLETED_TRIALS or len({trial.value for trial in complete}) < 2:
             return {}
         keys = [key for key in self._space.dimensions if all(key in trial.params for trial in complete)]
         with warnings.catch_warnings(action="ignore"):
             evaluator = optuna.importance.FanovaImportanceEvaluator(seed=0)
-            found = optuna.importance.get_param_importances(self._copy, evaluator=evaluator, params=keys)
-        return {key: float(share) for key, share in found.items()}
+            importances = optuna.importance.get_param_importances(self._in_memory, evaluator=evaluator, params=keys)
+        return {key: float(share) for key, share in importances.items()}
 
     def _suggest(self, trial: optuna.Trial) -> dict[str, Any]:
         values: dict[str, Any] = {}
-        # Switches come first, because a trick that is off has no parameters.
+        # Suggest on/off switches first, because a trick that is off has no parameters.
         for key, dimension in sorted(self._space.dimensions.items(), key=lambda item: item[0].count(".")):
             if key.startswith(TRICK) and values.get(key.rpartition(".")[0]) is False:
                 continue

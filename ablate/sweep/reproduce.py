@@ -1,4 +1,4 @@
-"""What can be done with one stored run: make it again, or export its weights."""
+"""Reproduces one stored run, or exports its weights."""
 
 import math
 import shutil
@@ -23,10 +23,10 @@ from ablate.tasks.dataset import load_dataset
 
 
 def stored_job(folder: RunFolder) -> Job:
-    """The job that made this run, with a hub model at the commit that it had."""
+    """Rebuild the job that produced this run. A hub model is pinned to the commit that the run used."""
     record = _record(folder)
     config, hashed = RunConfig.model_validate(record["config"]), record["hashed"]
-    commit = hashed["model"] if len(hashed["model"]) == 40 else None  # A folder's hash is longer.
+    commit = hashed["model"] if len(hashed["model"]) == 40 else None  # A folder's hash is longer than a commit hash.
     model = model_source.locate(config.model.path, commit)
     rescoring = Rescoring.model_validate(hashed["rescoring"]) if "rescoring" in hashed else None
     return Job(
@@ -50,34 +50,36 @@ def export(folder: RunFolder, target: Path) -> None:
 
 
 def reproduce(folder: RunFolder) -> dict[str, Any]:
-    """Run it again in a scratch folder, and compare. The record is left as it is."""
+    """Repeat the run in a scratch folder, and compare the results. The stored run is not modified."""
     job, record = stored_job(folder), _record(folder)
     if folder.outcome().status not in RESULTS or job.rescoring:
         raise InputError(f"run {job.run_id} is not a training run with a result.")
     config = job.config.model_copy(
         update={"train": job.config.train.model_copy(update={"checkpoint_every": None, "checkpoint_dir": None})}
     )
-    now = ingredients.of_run(config, job.model.fingerprint, load_dataset(config), job.code_aliases)
+    run_ingredients = ingredients.of_run(config, job.model.fingerprint, load_dataset(config), job.code_aliases)
     with tempfile.TemporaryDirectory(dir=folder.path.parents[1], prefix=".again-") as scratch:
-        job = job.model_copy(update={"run_id": ingredients.run_id(now, job.seed), "config": config, "out": scratch})
+        job = job.model_copy(
+            update={"run_id": ingredients.run_id(run_ingredients, job.seed), "config": config, "out": scratch}
+        )
         with closing(LocalLauncher()) as launcher:
             launcher.check(job)
             list(launcher.run([job], math.inf))
-        again = job.folder()
-        before, after = (each.read("provenance") or {} for each in (folder, again))
-        changed = [part for part in now if now[part] != record["hashed"].get(part)]
+        repeat = job.folder()
+        before, after = (run_folder.read("provenance") or {} for run_folder in (folder, repeat))
+        changed = [part for part in run_ingredients if run_ingredients[part] != record["hashed"].get(part)]
         environment = environment_changes(before, after) if after else {}
         return {
             "id": record["id"],
-            "status": again.outcome().status,
-            "reason": again.outcome().reason,
+            "status": repeat.outcome().status,
+            "reason": repeat.outcome().reason,
             "bit_exact": config.is_bit_exact(),
             "changed": changed + sorted({"hardware" if key in HARDWARE else "versions" for key in environment}),
-            "changed_ingredients": changed_ingredients(record, config, now),
+            "changed_ingredients": changed_ingredients(record, config, run_ingredients),
             "changed_environment": {key: {"stored": old, "again": new} for key, (old, new) in environment.items()},
-            "first_difference": _first_difference(folder, again),
+            "first_difference": _first_difference(folder, repeat),
             "accuracy": _last_accuracy(folder),
-            "accuracy_again": _last_accuracy(again),
+            "accuracy_again": _last_accuracy(repeat),
             "std_over_seeds": _spread(folder, record["hashed"]),
         }
 
@@ -96,12 +98,12 @@ def _record(folder: RunFolder) -> dict[str, Any]:
     return record
 
 
-def _first_difference(stored: RunFolder, again: RunFolder) -> dict[str, Any] | None:
+def _first_difference(stored: RunFolder, repeat: RunFolder) -> dict[str, Any] | None:
     old, new = (
         {(row["step"], name): value for row in folder.rows("metrics") for name, value in row["metrics"].items()}
-        for folder in (stored, again)
+        for folder in (stored, repeat)
     )
-    for step, name in sorted(old):  # A later release may record more, and that is no difference.
+    for step, name in sorted(old):  # Ignore metrics that only a newer release records.
         if not name.startswith("time/") and old[step, name] != new.get((step, name)):
             return {"step": step, "metric": name, "stored": old[step, name], "again": new.get((step, name))}
     return None
@@ -113,9 +115,9 @@ def _last_accuracy(folder: RunFolder) -> float | None:
 
 
 def _spread(folder: RunFolder, hashed: dict[str, Any]) -> float | None:
-    """Over the finished runs that differ from this one only in their seed."""
+    """Return the std of the final accuracy over the finished runs that match this one in everything but the seed."""
     out = folder.path.parents[1]
     others = [RunFolder(out, path.parent.name) for path in out.glob(f"{STORE}/*/config.json")]
-    alike = [each for each in others if _record(each)["hashed"] == hashed and each.outcome().status == "finished"]
-    scores = [score for each in alike if (score := _last_accuracy(each)) is not None]
+    replicates = [run for run in others if _record(run)["hashed"] == hashed and run.outcome().status == "finished"]
+    scores = [score for run in replicates if (score := _last_accuracy(run)) is not None]
     return stdev(scores) if len(scores) > 1 else None

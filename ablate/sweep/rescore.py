@@ -1,4 +1,4 @@
-"""The plan of `ablate eval`: a sweep of its own, whose runs score those of a stored sweep again."""
+"""Plans `ablate eval`: a separate sweep whose runs score the runs of a stored sweep again."""
 
 import shlex
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from ablate.config import RunConfig
 from ablate.errors import InputError, Origin
 from ablate.planning.job import Job, Rescoring
 from ablate.planning.plan import Plan
-from ablate.planning.setups import described
+from ablate.planning.setups import flat_config
 from ablate.records.manifest import Manifest, Variant
 from ablate.records.run_folder import RESULTS, RunFolder
 from ablate.run_ids import ingredients
@@ -22,8 +22,8 @@ from ablate.tasks.dataset import load_dataset
 
 def plan_rescoring(manifest: Manifest, out: Path, overrides: Sequence[str], *, regrade: bool) -> Plan:
     layer = _evaluation_layer(overrides, regrade=regrade)
-    ended = [RunFolder(out, run_id) for _, _, run_id in manifest.runs()]
-    trained = {folder.path.name: stored_job(folder) for folder in ended if folder.outcome().status in RESULTS}
+    folders = [RunFolder(out, run_id) for _, _, run_id in manifest.runs()]
+    trained = {folder.path.name: stored_job(folder) for folder in folders if folder.outcome().status in RESULTS}
     if not trained or any(job.rescoring for job in trained.values()):
         raise InputError(f"{manifest.name} has no trained run to score. Use `ablate run` first.")
     if "eval.rewards" in layer.settings:  # Only an earlier `ablate eval` can have stored these rewards' code.
@@ -32,19 +32,23 @@ def plan_rescoring(manifest: Manifest, out: Path, overrides: Sequence[str], *, r
     jobs: dict[str, Job] = {}
     variants, notes = [], []
     for variant in manifest.variants:
-        # The arms of a cell are scored on the same problems, so none may be one that any of them was trained on.
-        cell = [
-            trained[id_]
-            for each in manifest.variants
-            if each.cell == variant.cell
-            for id_ in each.run_ids
-            if id_ in trained
+        # All arms in a cell are scored on the same problems, so exclude every problem that any of them trained on.
+        cell_jobs = [
+            trained[source_id]
+            for other in manifest.variants
+            if other.cell == variant.cell
+            for source_id in other.run_ids
+            if source_id in trained
         ]
-        seen = set() if regrade else _training_keys(cell, out)
-        own = {id_: _job(trained[id_], layer, seen, out, regrade=regrade) for id_ in variant.run_ids if id_ in trained}
-        jobs |= {job.run_id: job for job in own.values()}
-        variants.append(_variant(variant, own))
-        counts = {len(job.rescoring.trained_on) for job in own.values() if job.rescoring}
+        training_keys = set() if regrade else _training_keys(cell_jobs, out)
+        variant_jobs = {
+            source_id: _rescoring_job(trained[source_id], layer, training_keys, out, regrade=regrade)
+            for source_id in variant.run_ids
+            if source_id in trained
+        }
+        jobs |= {job.run_id: job for job in variant_jobs.values()}
+        variants.append(_rescored_variant(variant, variant_jobs))
+        counts = {len(job.rescoring.trained_on) for job in variant_jobs.values() if job.rescoring}
         notes += [f"data.eval: removed {count} problems that the runs were trained on." for count in counts if count]
     criterion = manifest.criterion
     metric = criterion.metric if criterion.metric.count("/") == 1 and criterion.metric.startswith("eval/") else None
@@ -55,7 +59,7 @@ def plan_rescoring(manifest: Manifest, out: Path, overrides: Sequence[str], *, r
             update={"score_last": 1, **({} if metric else {"metric": "eval/accuracy", "goal": "max", "margin": None})}
         ),
         "variants": variants,
-        "claims": [],  # They were made about the sweep's own evaluation.
+        "claims": [],  # The claims refer to the sweep's original evaluation.
         "traps": [trap for trap in manifest.traps if trap.kind not in ("overlap", "few_problems")],
         "notes": [*dict.fromkeys(notes), f"These are the runs of {manifest.name}, scored again after training."],
     }
@@ -68,7 +72,8 @@ def _evaluation_layer(overrides: Sequence[str], *, regrade: bool) -> Layer:
     for key, node in arguments.items():
         if not key.startswith(allowed):
             raise node.error(
-                f"only data.eval{', eval.problems and eval.rewards' if regrade else ' and eval.*'} can change here."
+                f"only data.eval{', eval.problems and eval.rewards' if regrade else ' and eval.*'} can be overridden "
+                "here."
             )
     return Layer(arguments, {}, Path())
 
@@ -84,7 +89,7 @@ def _training_keys(jobs: list[Job], out: Path) -> set[int]:
     return keys
 
 
-def _job(job: Job, layer: Layer, seen: set[int], out: Path, *, regrade: bool) -> Job:
+def _rescoring_job(job: Job, layer: Layer, training_keys: set[int], out: Path, *, regrade: bool) -> Job:
     content = job.config.model_dump()
     for key, setting in layer.settings.items():
         section, _, name = key.partition(".")
@@ -92,7 +97,7 @@ def _job(job: Job, layer: Layer, seen: set[int], out: Path, *, regrade: bool) ->
             content["data"]["eval"] = sources(key, merge_source(key, None, setting).value, setting.origin)
         else:
             content[section][name] = setting.value
-    # One rank holds whole weights for sampling, and nothing is trained.
+    # Nothing is trained, so a single rank with the unsharded weights does the sampling.
     content["train"] |= {"ranks": 1, "offload": job.config.train.sharded and job.config.train.device == "cuda"}
     content["rollout"]["tensor_parallel"], content["data"]["validation"] = 1, None
     content |= {"tricks": [], "plugins": [], "lora": {}}
@@ -101,30 +106,30 @@ def _job(job: Job, layer: Layer, seen: set[int], out: Path, *, regrade: bool) ->
         content["rollout"]["engine"] = "torch"
     config = RunConfig.model_validate(content)
     dataset = load_dataset(config)
-    overlap = sorted(seen & {key for problems in dataset.eval.values() for key in problems.keys.tolist()})
+    overlap = sorted(training_keys & {key for problems in dataset.eval.values() for key in problems.keys.tolist()})
     if not all(dataset.without(overlap).eval.values()):
         raise InputError("the runs were trained on every problem of an evaluation set.", Origin("command line"))
     source = RunFolder(out, job.run_id)
     attempt = (source.read("provenance") or {})["attempt"]
     rescoring = Rescoring(source=job.run_id, attempt=attempt, regrade=regrade, trained_on=overlap)
-    decided_by = ingredients.of_run(config, job.model.fingerprint, dataset, job.code_aliases) | {
+    run_ingredients = ingredients.of_run(config, job.model.fingerprint, dataset, job.code_aliases) | {
         "rescoring": rescoring.model_dump()
     }
-    run_id = ingredients.run_id(decided_by, job.seed)
+    run_id = ingredients.run_id(run_ingredients, job.seed)
     return job.model_copy(update={"run_id": run_id, "config": config, "rescoring": rescoring})
 
 
-def _variant(variant: Variant, jobs: dict[str, Job]) -> Variant:
-    """A run that has no result yet gets an id that no folder has, and so stays pending."""
+def _rescored_variant(variant: Variant, jobs: dict[str, Job]) -> Variant:
+    """A run with no result yet gets a placeholder id that matches no folder, so it stays pending."""
     evaluation = {
         key: value
         for job in jobs.values()
-        for key, value in described(job.config).items()
+        for key, value in flat_config(job.config).items()
         if key.startswith(("eval.", "data.eval"))
     }
     changes = {
         "config": variant.config | evaluation,
         "evaluation_steps": [0, variant.evaluation_steps[-1]],
-        "run_ids": [jobs[id_].run_id if id_ in jobs else f"{id_}-unscored" for id_ in variant.run_ids],
+        "run_ids": [jobs[run_id].run_id if run_id in jobs else f"{run_id}-unscored" for run_id in variant.run_ids],
     }
     return variant.model_copy(update=changes)

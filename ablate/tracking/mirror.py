@@ -1,4 +1,4 @@
-"""The handle on the process that copies run folders to MLflow, so that training never waits for MLflow."""
+"""Manages a separate process that copies run folders to MLflow, so that training never waits for MLflow."""
 
 import json
 import os
@@ -20,7 +20,7 @@ def users_tracking_uri() -> str | None:
     return os.environ.get("MLFLOW_TRACKING_URI") or None
 
 
-def is_wanted() -> bool:
+def mlflow_enabled() -> bool:
     if (choice := os.environ.get("ABLATE_MLFLOW") or "on") not in ("on", "off"):
         raise InputError(f"should be on or off, but is {choice!r}.", Origin("ABLATE_MLFLOW"))
     return choice == "on"
@@ -32,7 +32,7 @@ class Mirror:
         self._process = processes.start_module("ablate.tracking.mlflow", str(out.resolve()), sweep, stderr=self._log)
 
     def finish(self) -> str | None:
-        """Copy what is left, and the report. Returns what went wrong, if anything did."""
+        """Copy the remaining runs and the report. Return an error message if that failed."""
         assert self._process.stdin
         assert self._process.stdout
         with suppress(BrokenPipeError):
@@ -41,26 +41,27 @@ class Mirror:
             if not (line := self._process.stdout.readline()):
                 self._log.seek(0)
                 return self._log.read().decode(errors="replace").strip().rpartition("\n")[2] or "its process died"
-            if line.strip():  # Blank lines only show that it is at work.
-                problem: str | None = json.loads(line)
-                return problem
-        return f"it gave no answer for {SILENCE_SECONDS} s"
+            if line.strip():  # Blank lines are only heartbeats.
+                error_message: str | None = json.loads(line)
+                return error_message
+        return f"it did not respond for {SILENCE_SECONDS} s"
 
     def close(self) -> None:
-        """After an interruption, the process gets a moment to mark the unfinished runs."""
+        """Stop the process. After an interruption, it gets a few seconds to mark the unfinished runs."""
         processes.stop(self._process, patience=3)
         self._log.close()
 
 
 @contextmanager
 def mirrored(out: Path, sweep: str) -> Iterator[None]:
-    """Copy the sweep's runs to MLflow while the block runs, and its report once the block is over."""
-    if not is_wanted():
+    """Copy the sweep's runs to MLflow while the block runs, and copy its report after the block exits."""
+    if not mlflow_enabled():
         yield
         return
     with closing(Mirror(out, sweep)) as mirror:
         yield
-        if problem := mirror.finish():
+        if error_message := mirror.finish():
             tell(
-                f"MLflow is behind ({problem}). The run folders hold everything, and the next `ablate run` catches up."
+                f"MLflow is out of date ({error_message}). The run folders hold all the results, and the next `ablate "
+                "run` will copy what is missing."
             )

@@ -193,10 +193,10 @@ def test_damaged_scores_are_refused(tmp_path, damage, message):
         ("arm: plain", "compared with itself"),
         ("arm: centred, where: {scale: small}", "unknown key 'scale'"),
         ("arm: centred, where: {kind: alined}", "Did you mean 'aligned'"),
-        ("arm: centred, minus: {kind: base}", "another value"),
+        ("arm: centred, minus: {kind: base}", "also be in `where`, with a different value"),
         ("arm: centred, metric: policy/entropy", "needs a `margin`"),
         ("arm: centred, metric: eval/acuracy, margin: 1", "Did you mean 'eval/accuracy'"),
-        ("arm: centred, clipped_words: [if], measure: mean", "takes the place"),
+        ("arm: centred, clipped_words: [if], measure: mean", "`clipped_words` cannot be combined"),
     ],
 )
 def test_a_claim_that_the_sweep_cannot_answer_is_refused(tmp_path, fields, message):

@@ -122,7 +122,7 @@ arms:
     done = cli("run", write(tmp_path / "s.yaml", text), *QUICK, "--json", cwd=tmp_path, env=down)
     assert [run["status"] for run in json.loads(done.stdout)["runs"]] == ["finished", "diverged", "starved", "failed"]
     assert done.returncode == 1
-    assert "MLflow is behind" in done.stderr
+    assert "MLflow is out of date" in done.stderr
     assert "Traceback" not in done.stderr
 
 

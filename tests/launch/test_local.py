@@ -1,4 +1,4 @@
-"""Real workers, forked from a real warm parent."""
+"""Real workers, forked from a real fork server."""
 
 import math
 import os
@@ -38,7 +38,7 @@ def test_a_crash_takes_no_other_run_with_it(launcher, tmp_path):
     killed = False
     for _ in launcher.run([victim, *others], math.inf):
         if not killed and victim.folder().steps_done():
-            workers = psutil.Process(launcher._parent.pid).children()
+            workers = psutil.Process(launcher._fork_server.pid).children()
             (rank,) = min(workers, key=lambda worker: (worker.create_time(), worker.pid)).children()
             os.kill(rank.pid, signal.SIGSEGV)
             killed = True
@@ -74,7 +74,7 @@ def test_a_model_that_cannot_run_is_refused_before_any_run(launcher, tmp_path, f
 
 
 @pytest.mark.parametrize(
-    ("need", "most_jobs", "admitted"),
+    ("need", "max_jobs", "admitted"),
     [
         (Need(1, 1, gpus=0), None, 8),
         (Need(3, 1, gpus=0), None, 2),
@@ -85,7 +85,7 @@ def test_a_model_that_cannot_run_is_refused_before_any_run(launcher, tmp_path, f
         (Need(1, 1, gpus=2), None, 1),
     ],
 )
-def test_runs_go_in_parallel_up_to_the_cores_memory_and_gpus(need, most_jobs, admitted):
-    pool = Pool(8, 100, ["0", "1"], most_jobs)
+def test_runs_go_in_parallel_up_to_the_cores_memory_and_gpus(need, max_jobs, admitted):
+    pool = Pool(8, 100, ["0", "1"], max_jobs)
     assert sum(pool.admit(str(run), need) for run in range(20)) == admitted
     assert [gpu for _, gpus in pool.holders.values() for gpu in gpus] == (["0", "1"] if need.gpus else [])

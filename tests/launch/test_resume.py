@@ -92,7 +92,7 @@ def test_more_steps_carry_on_from_a_shorter_run_under_a_constant_schedule(launch
 def test_after_a_write_fails_for_lack_of_room_the_run_carries_on(launcher, tmp_path):
     settings = ["train.steps=4", "train.checkpoint_every=2"]
     (calm,) = finish(launcher, jobs_of(launcher, tmp_path / "calm", *settings)[1:])
-    jobs, parent = jobs_of(launcher, tmp_path, *settings)[1:], psutil.Process(launcher._parent.pid)
+    jobs, parent = jobs_of(launcher, tmp_path, *settings)[1:], psutil.Process(launcher._fork_server.pid)
     parent.rlimit(psutil.RLIMIT_FSIZE, (500_000, psutil.RLIM_INFINITY))  # Less than a checkpoint takes.
     (folder,) = finish(launcher, jobs)
     parent.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY, psutil.RLIM_INFINITY))

@@ -47,7 +47,7 @@ def test_the_plan_gives_the_power_from_a_stated_spread_or_from_cached_runs(tmp_p
     assert (cached["spread"], cached["detectable_effect"]) == pytest.approx((0.02, 0.0359), abs=1e-4)
     assert stated["detectable_effect"] == pytest.approx(2 * cached["detectable_effect"])
     assert stated["chance_with_no_effect"] < 0.5 < 0.9 < cached["chance_with_no_effect"]
-    assert "detects an effect of 0.0718" in cli("plan", tmp_path / "plan.yaml", "--out", tmp_path).stdout
+    assert "80% power to detect an effect of 0.0718" in cli("plan", tmp_path / "plan.yaml", "--out", tmp_path).stdout
 
 
 @pytest.mark.parametrize(("spread", "count"), [(0.005, 3), (0.03, 9), (0.2, 12)])

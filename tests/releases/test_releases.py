@@ -212,4 +212,4 @@ def test_plan_names_the_code_whose_arithmetic_changed_since_the_release(release,
         ("trick", ["the code of the trick length_penalty"]),
         ("reward", ["the code of the reward compute_score"]),
     ]
-    assert "First come 2 trials" in planned(tmp_path, "search").manifest.notes[-1]
+    assert "A search runs first, with 2 trials" in planned(tmp_path, "search").manifest.notes[-1]

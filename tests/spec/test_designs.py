@@ -110,7 +110,7 @@ def test_the_controls_are_the_baseline_on_other_seeds_and_with_a_coin(tmp_path):
     ("text", "message"),
     [
         ("design: {add_on: [whiten]}", "Did you mean 'add_one'"),
-        ("design: {add_one: [whiten], ladder: [whiten]}", "give one of"),
+        ("design: {add_one: [whiten], ladder: [whiten]}", "specify exactly one of"),
         ("design: {add_one: [whitten]}", r"yaml:1: design.add_one: .*Did you mean 'whiten'"),
         ("design: {add_one: [whiten, whiten]}", "listed twice"),
         ("design: {add_one: [group_std]}", "no arm to compare. The arm with_group_std is skipped"),
@@ -119,14 +119,14 @@ def test_the_controls_are_the_baseline_on_other_seeds_and_with_a_coin(tmp_path):
         ("design: {scan: {clip_higher.high: [1, 2]}}", "Did you mean 'tricks.clip_higher.high'"),
         ("design: {scan: {tricks.clip_higher.hihg: [1, 2]}}", "Did you mean 'high'"),
         ("design: {scan: {tricks.clip_higher.high: [1, -2]}}", "high: should be greater than 0"),
-        ("design: {add_one: [whiten]}\narms: {a: }", "`arms` or `design`, and not both"),
+        ("design: {add_one: [whiten]}\narms: {a: }", "`arms` or `design`, but not both"),
         ("design: {ladder: [whiten]}\nbaseline: then_whiten", "in a ladder"),
         ("arms: {a: }\ncontrols: [nois]", "Did you mean 'noise'"),
         ("arms: {a: {tricks.whiten: 1}}", "should be true or false"),
         ("arms: {a: }\nseeds: {pilot: 4, max: 9}", "needs a `margin`"),
         ("arms: {a: }\nmargin: 1\nseeds: {pilot: 4, max: 3}", "less than pilot"),
         ("arms: {a: }\nmargin: 1\nseeds: {pilot: 2, max: 3}", "seeds.pilot: should be greater than or equal to 3"),
-        ("arms: {a: }\nspread: -1", "std above 0"),
+        ("arms: {a: }\nspread: -1", "standard deviation above 0"),
     ],
 )
 def test_bad_designs_are_refused(tmp_path, text, message):

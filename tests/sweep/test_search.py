@@ -143,7 +143,7 @@ def test_a_trial_that_fails_alone_in_its_round_is_a_trap_and_not_the_end(tmp_pat
 
 def test_a_search_that_runs_out_of_time_confirms_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(MadeUp, "run", lambda *_: iter(()))
-    with pytest.raises(LauncherError, match="The same command carries on"):
+    with pytest.raises(LauncherError, match="Run the same command again to continue"):
         follow(tmp_path, SEARCH)
     assert not (tmp_path / "s" / "plan.json").exists()
 
@@ -151,18 +151,18 @@ def test_a_search_that_runs_out_of_time_confirms_nothing(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "overrides", "message"),
     [
-        ("search: {trials: 2}", [], "give a `space`"),
+        ("search: {trials: 2}", [], "needs a `space`"),
         ("search: {space: {train.rl: [1, 2]}}", [], "Did you mean 'train.lr'"),
         ("search: {space: {train.lr: {low: 0, high: 1, log: true}}}", [], "above 0 on a log scale"),
         ("search: {space: {train.steps: {low: 0.5, high: 9}}}", [], "should be a valid integer"),
         ("search: {space: {train.lr: [1]}}", [], "two or more"),
-        ("search: {space: {eval.temperature: [0, 1]}}", [], "scored alike"),
+        ("search: {space: {eval.temperature: [0, 1]}}", [], "evaluated in the same way"),
         ("search: {trails: 2}", [], "Did you mean 'trials'"),
-        (SEARCH, ["train.lr=1"], "would undo the other"),
-        ("tune: {space: {train.lr: [1, 2]}}\narms: {a: {train.lr: 1}}", [], "would undo the other"),
-        ("search: {space: {difficulty: [easy, hard]}}", [], "changes the evaluation problems"),
-        (SEARCH + "metric: validation/accuracy", ["data.validation.task=puzzle"], "cannot confirm it"),
-        (SEARCH, ["data.train=sums.jsonl"], "reads only data.validation"),
+        (SEARCH, ["train.lr=1"], "also sets this key"),
+        ("tune: {space: {train.lr: [1, 2]}}\narms: {a: {train.lr: 1}}", [], "also sets this key"),
+        ("search: {space: {difficulty: [easy, hard]}}", [], "would change the evaluation problems"),
+        (SEARCH + "metric: validation/accuracy", ["data.validation.task=puzzle"], "cannot also confirm its result"),
+        (SEARCH, ["data.train=sums.jsonl"], "scores its trials on data.validation"),
         (SEARCH + TWO_ARMS, [], "not both"),
     ],
 )

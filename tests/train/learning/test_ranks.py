@@ -76,7 +76,7 @@ def test_when_a_rank_is_killed_the_run_fails_and_then_carries_on_to_the_same_bit
     (job,), killed = jobs_of(launcher, tmp_path, *settings, arms=ONE_ARM), False
     for _ in launcher.run([job], math.inf):
         if not killed and job.folder().steps_done() > 2:
-            ranks = psutil.Process(launcher._parent.pid).children()[0].children()
+            ranks = psutil.Process(launcher._fork_server.pid).children()[0].children()
             assert {each.laddr.ip.removeprefix("::ffff:") for rank in ranks for each in rank.net_connections()} == {
                 "127.0.0.1"
             }

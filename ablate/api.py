@@ -66,10 +66,10 @@ def run_specs(
     with closing(open_launcher(ray, jobs, prepare_to_report)) as launcher:
         sweeps = [Stages(spec, out, launcher.has_gpus()) for spec in specs]
         executor = Executor([sweep.plan() for sweep in sweeps], launcher, out, rerun=rerun, max_hours=max_hours)
-        return [carry_out(sweep.name, partial(sweep.follow, executor), out) for sweep in sweeps]
+        return [run_and_report(sweep.name, partial(sweep.follow, executor), out) for sweep in sweeps]
 
 
-def carry_out(name: str, make_runs: Callable[[], Manifest], out: Path) -> Findings:
+def run_and_report(name: str, make_runs: Callable[[], Manifest], out: Path) -> Findings:
     (out / name).mkdir(parents=True, exist_ok=True)
     with mirrored(out, name):
         return report(make_runs(), out)

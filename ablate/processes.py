@@ -47,13 +47,13 @@ def claim_stdout() -> IO[str]:
     return replies
 
 
-def stop(process: "subprocess.Popen[bytes]", patience: float = 0) -> int:
-    """Ask the process to exit by closing its stdin, and kill it if it is still running after `patience` seconds."""
+def stop(process: "subprocess.Popen[bytes]", timeout: float = 0) -> int:
+    """Ask the process to exit by closing its stdin, and kill it if it is still running after `timeout` seconds."""
     assert process.stdin
     assert process.stdout
     process.stdin.close()
     try:
-        return process.wait(patience)
+        return process.wait(timeout)
     except subprocess.TimeoutExpired:
         process.kill()
         return process.wait()
@@ -86,7 +86,7 @@ def fork(work: Callable[[], object]) -> int:
         os._exit(status)
 
 
-def ending(exit_code: int) -> str:
+def describe_exit(exit_code: int) -> str:
     if exit_code >= 0:
         return f"ended with status {exit_code}"
     hint = ", possibly because it ran out of memory" if exit_code == -signal.SIGKILL else ""

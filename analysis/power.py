@@ -15,7 +15,7 @@ QUANTILES = (np.arange(32) + 0.5) / 32
 
 
 @dataclass(frozen=True)
-class Outlook:
+class PowerModel:
     """The statistical power of one comparison between two arms."""
 
     spread: float
@@ -75,9 +75,9 @@ def pilot_widening(freedom: int) -> float:
     return 1 + 0.6 / freedom
 
 
-def final_seeds(outlook: Outlook, pilot: int, max_seeds: int) -> int:
+def final_seeds(power_model: PowerModel, pilot: int, max_seeds: int) -> int:
     """The fewest seeds with 80% power to show equivalence when the true effect is zero, up to `max_seeds`.
 
     The same number of seeds detects an effect larger than the margin about as reliably.
     """
-    return pilot if outlook.spread == 0 else outlook.seeds_to_decide(0, pilot, max_seeds) or max_seeds
+    return pilot if power_model.spread == 0 else power_model.seeds_to_decide(0, pilot, max_seeds) or max_seeds

@@ -10,7 +10,7 @@ import numpy as np
 
 from ablate.analysis import contrasts, statistics
 from ablate.analysis.contrasts import Contrast, difference
-from ablate.analysis.power import Outlook
+from ablate.analysis.power import PowerModel
 from ablate.analysis.runs import Run, mean_of, pairs
 from ablate.analysis.statistics import ALPHA, Estimate
 from ablate.records.manifest import Cell, Criterion, Difference, Manifest, Record, Role
@@ -139,8 +139,10 @@ def _comparison(contrast: Contrast, result: dict[str, Any], tests: int) -> Compa
     variant, seeds_needed = arm[0].variant, None
     if contrast.estimate and result["verdict"] == "inconclusive":
         spread = contrast.estimate.error / sqrt(1 / len(arm_scores) + 1 / len(baseline_scores))
-        outlook = Outlook(spread, arm[0].criterion.margin, tests, contrast.is_paired)
-        seeds_needed = outlook.seeds_to_decide(contrast.estimate.effect, min(len(arm_scores), len(baseline_scores)) + 1)
+        power_model = PowerModel(spread, arm[0].criterion.margin, tests, contrast.is_paired)
+        seeds_needed = power_model.seeds_to_decide(
+            contrast.estimate.effect, min(len(arm_scores), len(baseline_scores)) + 1
+        )
     without_diverged = [[run for run in runs if not run.collapsed] for runs in (arm, baseline)]
     return Comparison(
         cell=variant.cell,

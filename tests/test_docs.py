@@ -103,6 +103,28 @@ def test_the_studys_scores_answer_the_shipped_sweeps():
         assert (list(spec.claims), spec.criterion) == (board.sweep.claims, board.sweep.criterion)
 
 
+def test_the_architecture_page_lists_every_folder_and_names_only_files_that_exist():
+    sources = [
+        path for top in ("ablate", "tricks", "analysis", "reports") for path in (ROOT / top).rglob("__init__.py")
+    ]
+    folders = {str(path.resolve().parent.relative_to(ROOT.resolve())) for path in sources} - {"ablate"} | {"sweeps"}
+    assert set(re.findall(r"^\| `([\w/]+)` \|", page("architecture"), re.MULTILINE)) == folders
+    files = re.findall(r"`(\w+/[\w/]+\.py)`", page("architecture"))
+    assert len(files) > 20
+    assert [file for file in files if not (ROOT / file).is_file()] == []
+
+
+def test_links_to_sections_lead_to_a_heading():
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    links = [(path, *link) for path in pages for link in re.findall(r"\]\(([\w./-]*)#([^)]+)\)", path.read_text())]
+    assert links
+    assert [link for link in links if link[2] not in anchors(link[0].parent / (link[1] or link[0].name))] == []
+
+
 def test_links_lead_somewhere():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
     links = [(path, link) for path in pages for link in re.findall(r"\]\((?!http)([^)#]+)", path.read_text())]

@@ -100,7 +100,7 @@ def plan(
     from ablate.cli.plans import print_plan
     from ablate.launch.probe import time_steps
     from ablate.planning.estimates import estimate
-    from ablate.planning.seed_counts import reach
+    from ablate.planning.seed_counts import estimate_power
     from ablate.spec.spec import load_spec
     from ablate.sweep.stages import Stages
 
@@ -108,7 +108,7 @@ def plan(
     loaded = load_spec(spec, overrides, profile, _seeds(seeds))
     planned = Stages(loaded, out, True if gpu_gib else None).plan()
     costs = estimate(planned, out, gpu_gib=gpu_gib, probe=time_steps if probe else None)
-    print_plan(planned, costs, reach(planned.manifest, out, loaded.spread), out, as_json=as_json)
+    print_plan(planned, costs, estimate_power(planned.manifest, out, loaded.spread), out, as_json=as_json)
 
 
 app.command()(setup_commands.tricks)
@@ -215,7 +215,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Re-evaluate a sweep's finished runs, without training."""
-    from ablate.api import carry_out
+    from ablate.api import run_and_report
     from ablate.cli.plans import stored_sweeps
     from ablate.launch.execute import Executor, open_launcher
     from ablate.sweep.rescore import plan_rescoring
@@ -223,7 +223,7 @@ def evaluate(
     planned = plan_rescoring(stored_sweeps(sweep, out)[0], out, overrides or [], regrade=regrade)
     with closing(open_launcher(None, jobs)) as launcher:
         make_runs = partial(Executor([planned], launcher, out).complete, planned)
-        _run_and_print(lambda: [carry_out(planned.manifest.name, make_runs, out)], out, as_json=as_json)
+        _run_and_print(lambda: [run_and_report(planned.manifest.name, make_runs, out)], out, as_json=as_json)
 
 
 @app.command()
@@ -309,7 +309,7 @@ def _run_and_print(work: "Callable[[], list[Findings]]", out: Path, *, as_json: 
 def _seeds(text: str | None) -> Any:
     from ablate.spec.yaml_nodes import load_argument
 
-    return None if text is None else load_argument("--seeds", text).plain()
+    return None if text is None else load_argument("--seeds", text).to_python()
 
 
 def _one_sweep(command: str, arguments: list[str]) -> tuple[str, list[str]]:

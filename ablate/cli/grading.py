@@ -72,7 +72,7 @@ def _attempts(table: Table, rewards: list[Reward], response: str | None, answer:
             f"no response column among {table.names!r:.400}. Name it with --response.", Origin(table.place(0).source)
         )
     graded = any(isinstance(reward, READS_THE_ANSWER) for reward in rewards)
-    reader = columns.Reader(table, None, answer, graded=graded, asked=False)
+    reader = columns.Reader(table, None, answer, graded=graded, needs_question=False)
     attempts = []
     for index, value in enumerate(table.values(column)):
         try:

@@ -25,7 +25,7 @@ from ablate.spec.spec import Spec
 from ablate.tasks.problem import Problem
 
 if TYPE_CHECKING:
-    from ablate.train.inspect_data import Tried
+    from ablate.train.inspect_data import SampledProblems
 
 BAR_WIDTH = 40
 MAX_BINS = 17
@@ -81,7 +81,7 @@ def _inspect(setup: Setup, count: int | None, save: Path | None) -> dict[str, An
     if count == 0:
         return inspection
     try:
-        sampled = inspect_data.try_out(config, folder, setup.dataset, tokenizer, count)
+        sampled = inspect_data.sample_problems(config, folder, setup.dataset, tokenizer, count)
     except RewardError as error:
         raise InputError(str(error)) from None
     if save:
@@ -106,7 +106,7 @@ def _row(problem: Problem, rate: float) -> dict[str, Any]:
     return problem.row | {"pass_rate": rate, "fail_rate": 1 - rate}
 
 
-def _summary(sampled: "Tried") -> dict[str, Any]:
+def _summary(sampled: "SampledProblems") -> dict[str, Any]:
     rates, group_size = np.mean(sampled.accuracies, 1), len(sampled.scores[0])
     if np.isin(sampled.accuracies, (0, 1)).all() and group_size < MAX_BINS:
         histogram = {

@@ -10,7 +10,7 @@ from ablate.cli.output import say, say_json, say_table
 from ablate.planning.cache_misses import cache_misses
 from ablate.planning.estimates import Costs
 from ablate.planning.plan import Plan
-from ablate.planning.seed_counts import Reach
+from ablate.planning.seed_counts import PowerEstimate
 from ablate.records.manifest import (
     TRIALS,
     Manifest,
@@ -41,7 +41,7 @@ def stored_trials(sweep: str | None, out: Path) -> list[Manifest]:
     return [manifest.model_copy(update={"name": f"{manifest.name}, trials"}) for manifest in manifests]
 
 
-def print_plan(plan: Plan, estimate: Costs, reach: Reach | None, out: Path, *, as_json: bool) -> None:
+def print_plan(plan: Plan, estimate: Costs, power: PowerEstimate | None, out: Path, *, as_json: bool) -> None:
     manifest, misses = plan.manifest, cache_misses(plan, out)
     runs = _runs(manifest, out)
     cached = {run["id"] for run in runs if run["status"] in RESULTS}
@@ -57,7 +57,7 @@ def print_plan(plan: Plan, estimate: Costs, reach: Reach | None, out: Path, *, a
                 "runs": [run | {"cached": run["id"] in cached} for run in runs],
                 "no_longer_cached": list(map(asdict, misses)),
                 "estimate": asdict(estimate),
-                "power": reach and asdict(reach),
+                "power": power and asdict(power),
             }
         )
         return
@@ -83,27 +83,27 @@ def print_plan(plan: Plan, estimate: Costs, reach: Reach | None, out: Path, *, a
     if len(cached) < total:
         _print_estimate(estimate)
     if manifest.tests():
-        _print_reach(reach)
+        _print_power(power)
     for line in (*manifest.notes, *(f"Trap in {trap}" for trap in manifest.traps)):
         say(line)
 
 
-def _print_reach(reach: Reach | None) -> None:
-    if reach is None:
+def _print_power(power: PowerEstimate | None) -> None:
+    if power is None:
         say(
             "Power: unknown until two seeds of an arm have run. For an estimate now, give the expected std over "
             "seeds, as in `spread: 0.02`."
         )
         return
     say(
-        f"Power: with {reach.seeds} seeds and a std over seeds of {reach.spread:.3g} (from {reach.spread_from}), a "
-        f"comparison has 80% power to detect an effect of {reach.detectable_effect:.3g}."
+        f"Power: with {power.seeds} seeds and a std over seeds of {power.spread:.3g} (from {power.spread_from}), a "
+        f"comparison has 80% power to detect an effect of {power.detectable_effect:.3g}."
     )
-    if reach.chance_at_the_margin is not None:
+    if power.chance_at_the_margin is not None:
         say(
-            f"The chance of a conclusive verdict is {reach.chance_with_no_effect:.0%} if the true effect is zero, "
-            f"{reach.chance_at_the_margin:.0%} if it equals the margin, "
-            f"and {reach.chance_at_twice_the_margin:.0%} if it is twice the margin."
+            f"The chance of a conclusive verdict is {power.chance_with_no_effect:.0%} if the true effect is zero, "
+            f"{power.chance_at_the_margin:.0%} if it equals the margin, "
+            f"and {power.chance_at_twice_the_margin:.0%} if it is twice the margin."
         )
 
 

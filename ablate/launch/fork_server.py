@@ -43,7 +43,7 @@ def serve() -> None:
                     return
                 request = json.loads(line)
                 if request["do"] == "check":
-                    row_cache.take(Path(request["rows"]))
+                    row_cache.import_rows(Path(request["rows"]))
                     print(json.dumps(_check(Job.model_validate(request["job"]))), file=replies)
                 elif request["do"] == "cancel":
                     for pid in (pid for pid, run_id in workers.items() if run_id == request["run"]):

@@ -80,7 +80,7 @@ class LocalLauncher:
             if job.model.hub_name:
                 model_source.fetch(job.model, weights=weights)
             with tempfile.TemporaryDirectory(prefix="ablate-") as scratch:
-                row_cache.give(Path(scratch), self._shared_rows)
+                row_cache.export_rows(Path(scratch), self._shared_rows)
                 self._send("check", job=job.model_dump(mode="json"), rows=scratch)
                 self._meanwhile()
                 reply = self._receive(None)
@@ -117,7 +117,7 @@ class LocalLauncher:
 
     def close(self) -> None:
         if self._fork_server:
-            processes.stop(self._fork_server, patience=1)
+            processes.stop(self._fork_server, timeout=1)
             self._fork_server = None
             self._shared_rows.clear()
 
@@ -138,7 +138,9 @@ class LocalLauncher:
         if not select.select([self._fork_server.stdout], [], [], timeout)[0]:
             return {}
         if not (line := self._fork_server.stdout.readline()):
-            raise LauncherError(f"the process that starts the runs {processes.ending(self._fork_server.wait())}.")
+            raise LauncherError(
+                f"the process that starts the runs {processes.describe_exit(self._fork_server.wait())}."
+            )
         reply: dict[str, Any] = json.loads(line)
         return reply
 
@@ -165,4 +167,4 @@ def _record_crash(job: Job, exit_code: int) -> None:
     folder = job.folder()
     with folder.claim():
         if folder.outcome().status == "pending":
-            folder.end(Outcome("failed", f"The run's process {processes.ending(exit_code)}."))
+            folder.end(Outcome("failed", f"The run's process {processes.describe_exit(exit_code)}."))

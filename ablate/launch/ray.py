@@ -173,7 +173,7 @@ class RayLauncher:
                     if rank == 0 or name == folder.log.name:
                         files.write_atomically(folder.path / (f"rank-{rank}-{name}" if rank else name), content)
             if killed := [(rank, code) for rank, code in enumerate(exit_codes) if (code or 0) < 0]:
-                raise LostError(f"rank {killed[0][0]} {processes.ending(killed[0][1])}.")
+                raise LostError(f"rank {killed[0][0]} {processes.describe_exit(killed[0][1])}.")
             if failing or None not in exit_codes:
                 break
             failing = any(exit_codes)  # One more poll shows whether it failed because another rank was killed.

@@ -56,7 +56,7 @@ def work(job: Job, gpus: list[str]) -> None:
                 ranks.clear()
                 # A killed rank is the root cause, so it overrides any error that the other ranks then recorded.
                 if folder.outcome().status == "pending" or (exit_code < 0 and folder.outcome().status == "failed"):
-                    folder.end(Outcome("failed", f"Rank {rank} {processes.ending(exit_code)}."))
+                    folder.end(Outcome("failed", f"Rank {rank} {processes.describe_exit(exit_code)}."))
         if folder.outcome().status in RESULTS:
             job.drop_checkpoints()
 
@@ -69,10 +69,10 @@ def run_rank(job: Job, rendezvous: Rendezvous) -> None:
         os.dup2(log.fileno(), sys.stderr.fileno())
     try:
         world = distributed.join(job.config, rendezvous) if distributed.needs_process_group(job.config) else World()
-        with job.claim_checkpoints() if world.leads else nullcontext():
-            outcome = _run(job, folder if world.leads else FollowerFolder(Path(job.out), job.run_id), world)
+        with job.claim_checkpoints() if world.is_main else nullcontext():
+            outcome = _run(job, folder if world.is_main else FollowerFolder(Path(job.out), job.run_id), world)
         world.gather(None)
-        if world.leads:
+        if world.is_main:
             folder.end(outcome)
     except BaseException as error:  # Errors from distributed checkpointing do not derive from `Exception`.
         if folder.outcome().status == "pending":  # The first rank to fail records the root cause.
@@ -92,7 +92,7 @@ def _run(job: Job, folder: RunFolder, world: World) -> Outcome:
         raise RuntimeError(
             "the model, the data, or a trick's or reward's code changed after the sweep started. Run it again."
         )
-    checkpoint = world.gather(_prepare_folder(job, folder, run_ingredients) if world.leads else None)[0]
+    checkpoint = world.gather(_prepare_folder(job, folder, run_ingredients) if world.is_main else None)[0]
     model_folder = Path(model.folder)
     if job.rescoring:
         source, rescoring = RunFolder(Path(job.out), job.rescoring.source), job.rescoring

@@ -12,7 +12,7 @@ from ablate.spec.spec import Spec
 
 
 @dataclass(frozen=True)
-class Reach:
+class PowerEstimate:
     """The statistical power of one comparison in the sweep."""
 
     spread: float
@@ -24,20 +24,20 @@ class Reach:
     chance_at_twice_the_margin: float | None
 
 
-def reach(manifest: Manifest, out: Path, stated_spread: float | None) -> Reach | None:
+def estimate_power(manifest: Manifest, out: Path, stated_spread: float | None) -> PowerEstimate | None:
     """Estimate the power from the `spread` stated in the sweep file, or else from the spread of the cached runs."""
     seeds, margin = len(manifest.seeds), manifest.criterion.margin
     if seeds < 2 or not manifest.tests() or not (spread := stated_spread or _spread(manifest, out)):
         return None
-    from ablate.analysis.power import Outlook
+    from ablate.analysis.power import PowerModel
 
-    outlook = Outlook(spread, margin, manifest.tests(), manifest.criterion.paired)
+    power_model = PowerModel(spread, margin, manifest.tests(), manifest.criterion.paired)
     at_zero, at_margin, at_twice_margin = (
-        float(outlook.chance(multiple * (margin or 0), seeds)) for multiple in range(3)
+        float(power_model.chance(multiple * (margin or 0), seeds)) for multiple in range(3)
     )
     source = "the sweep file" if stated_spread else "the cached runs"
-    return Reach(
-        spread, source, seeds, outlook.detectable(seeds), at_zero, margin and at_margin, margin and at_twice_margin
+    return PowerEstimate(
+        spread, source, seeds, power_model.detectable(seeds), at_zero, margin and at_margin, margin and at_twice_margin
     )
 
 
@@ -45,13 +45,13 @@ def after_pilot(spec: Spec, plan: Plan, out: Path, has_gpus: bool | None) -> Pla
     """Return the final plan once the pilot's runs have ended. It depends only on those runs, so it never changes."""
     if spec.pilot is None or any(RunFolder(out, run_id).outcome().status not in RESULTS for run_id in plan.jobs):
         return None
-    from ablate.analysis.power import Outlook, final_seeds, pilot_widening
+    from ablate.analysis.power import PowerModel, final_seeds, pilot_widening
 
     criterion, variants, spread = spec.criterion, plan.manifest.variants, _spread(plan.manifest, out) or 0
     groups = max(1, len({variant.run_ids[0] for variant in variants}) - len(spec.cells) * criterion.paired)
     widening = pilot_widening(groups * (spec.pilot.pilot - 1)) if spec.pilot.max > spec.pilot.pilot else 1.0
-    outlook = Outlook(spread * widening, criterion.margin, max(1, plan.manifest.tests()), criterion.paired)
-    count = final_seeds(outlook, spec.pilot.pilot, spec.pilot.max)
+    power_model = PowerModel(spread * widening, criterion.margin, max(1, plan.manifest.tests()), criterion.paired)
+    count = final_seeds(power_model, spec.pilot.pilot, spec.pilot.max)
     note = (
         f"The pilot of {spec.pilot.pilot} seeds had a standard deviation of {spread:.3g}, which set the seed count to "
         f"{count}{', the maximum' * (count == spec.pilot.max)}. Confidence intervals are {widening - 1:.0%} wider to "

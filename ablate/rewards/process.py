@@ -64,20 +64,20 @@ class RewardProcess:
             is_ready = self._replies.poll(None if isinstance(self._reward, ModelReward) else LOAD_TIMEOUT_SECONDS)
             reply = self._replies.recv() if is_ready else f"it was still loading after {LOAD_TIMEOUT_SECONDS} s."
         except (EOFError, OSError):
-            reply = f"its process {processes.ending(self.close(patience=10))} while it was loading."
+            reply = f"its process {processes.describe_exit(self.close(wait_seconds=10))} while it was loading."
         if isinstance(reply, str):
             self.close()
             raise InputError(f"the reward {self._reward.label} cannot run: {reply}")
         self._batch_size = reply
 
-    def close(self, patience: float = 0) -> int:
+    def close(self, wait_seconds: float = 0) -> int:
         """Stop the process and any processes that it started, and return its exit code."""
         if not (process := self._process):
             return 0
         self._process = None
         self._requests.close()
         self._replies.close()
-        exit_code = processes.stop(process, patience)
+        exit_code = processes.stop(process, wait_seconds)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         return exit_code
@@ -94,6 +94,8 @@ class RewardProcess:
                 return marks
             self.close()
         except (EOFError, OSError):
-            if (exit_code := self.close(patience=10)) != -signal.SIGPROF:
-                return [Mark(None, fault="error", message=f"its process {processes.ending(exit_code)}")] * len(attempts)
+            if (exit_code := self.close(wait_seconds=10)) != -signal.SIGPROF:
+                return [Mark(None, fault="error", message=f"its process {processes.describe_exit(exit_code)}")] * len(
+                    attempts
+                )
         return [timeout(seconds)] * len(attempts)

@@ -105,7 +105,7 @@ class Layer:
         if key == RELATIVE_KEY and isinstance(node.value, str) and re.fullmatch(PERCENT, node.value):
             return node.value  # A percentage of the inherited value, which is not known yet.
         try:
-            value = _adapter(key).validate_python(node.text() if key in TEXT_KEYS and node.value else node.plain())
+            value = _adapter(key).validate_python(node.text() if key in TEXT_KEYS and node.value else node.to_python())
         except ValidationError as error:
             raise node.error(explain(error)) from None
         if key == "train.checkpoint_dir" and value:
@@ -134,11 +134,11 @@ class Layer:
             raise node.error(f"{name}: {unknown('parameter', parameter, parameters)}")
         if not dot and not isinstance(node.value, bool):
             raise node.error(f"should be true or false. To set a parameter, use {TRICK}{name}.PARAMETER.")
-        self.edits[key] = Setting(node.plain(), node.origin)
+        self.edits[key] = Setting(node.to_python(), node.origin)
 
     def _trick(self, node: Node) -> Trick:
         try:
-            return self.known.parse(node.plain())
+            return self.known.parse(node.to_python())
         except InputError as error:
             raise error.at(node.origin) from None
 
@@ -171,7 +171,7 @@ class Layer:
                 parts[key] = {column: _row_filter(column_filter) for column, column_filter in part.mapping().items()}
             else:
                 parts[key] = (
-                    part.plain() if key in ("size", "count", "max_yes_no") or part.value is None else part.text()
+                    part.to_python() if key in ("size", "count", "max_yes_no") or part.value is None else part.text()
                 )
         return parts
 

@@ -79,7 +79,7 @@ def read_space(node: Node, layer: MakeLayer, fixed: set[str]) -> Space:
 def _dimension(node: Node) -> SearchRange | list[Any]:
     if isinstance(node.value, dict):
         return node.build(SearchRange)
-    values = [item.plain() for item in node.items()]
+    values = [item.to_python() for item in node.items()]
     if len(values) < 2 or any(isinstance(value, dict | list) for value in values) or len(set(values)) < len(values):
         raise node.error("should be {low: L, high: H}, or a list of two or more different single values.")
     return values

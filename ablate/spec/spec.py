@@ -123,7 +123,7 @@ def load_spec(
     )
     search_node = next((entries[key] for key in ("search", "tune") if key in file_entries), None)
     flags = ["--profile", profile] if profile else []
-    flags += [] if seeds is None else ["--seeds", str(entries["seeds"].plain())]
+    flags += [] if seeds is None else ["--seeds", str(entries["seeds"].to_python())]
     return Spec(
         name=_name(entries["name"], path),
         question=_text(entries["question"], ""),
@@ -235,7 +235,7 @@ def _seeds(node: Node, pilot: Pilot | None, criterion: Criterion, *, is_set: boo
         raise node.error(f"max ({pilot.max}) is less than pilot ({pilot.pilot}).")
     if pilot and not criterion.margin:
         raise node.error("a pilot needs a `margin`, which sets how precise the result must be.")
-    value = pilot.pilot if pilot else node.plain() if is_set else DEFAULT_SEEDS
+    value = pilot.pilot if pilot else node.to_python() if is_set else DEFAULT_SEEDS
     if type(value) is int and 1 <= value <= MAX_RUNS:
         return tuple(range(value))
     if not isinstance(value, list) or not value or any(type(n) is not int or not 0 <= n < NOISE_SEEDS for n in value):
@@ -249,7 +249,7 @@ def _spread(node: Node) -> float | None:
     if node.value is None:
         return None
     if isinstance(node.value, bool) or not isinstance(node.value, int | float) or not 0 < node.value < 1e100:
-        raise node.error(f"should be a standard deviation above 0, but is {node.plain()!r:.80}.")
+        raise node.error(f"should be a standard deviation above 0, but is {node.to_python()!r:.80}.")
     return node.value
 
 
@@ -260,7 +260,7 @@ def _check_size(runs: int, origin: Origin) -> None:
 
 def _cells(axes: dict[str, Node], runs: int, origin: Origin) -> list[dict[str, Node]]:
     for node in axes.values():
-        values = [item.plain() for item in node.items()]
+        values = [item.to_python() for item in node.items()]
         if not values or any(isinstance(value, dict | list) for value in values):
             raise node.error("should list single values under a condition or a dotted key, as in `train.lr: [1e-6]`.")
         if len(set(values)) < len(values):

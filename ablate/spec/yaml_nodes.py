@@ -19,8 +19,8 @@ from ablate.values import FieldError, V, build
 
 MAX_BYTES = 2**20
 MAX_NODES = 100_000
-DEEPEST = 50
-TOO_DEEP = f"this is nested too deeply (the limit is {DEEPEST} levels), or an alias refers to itself."
+MAX_DEPTH = 50
+TOO_DEEP = f"this is nested too deeply (the limit is {MAX_DEPTH} levels), or an alias refers to itself."
 KEYWORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
@@ -36,15 +36,15 @@ class Node:
     def error(self, message: str) -> InputError:
         return InputError(message, self.origin)
 
-    def plain(self) -> Any:
+    def to_python(self) -> Any:
         if isinstance(self.value, dict):
-            return {key: node.plain() for key, node in self.value.items()}
-        return [node.plain() for node in self.value] if isinstance(self.value, list) else self.value
+            return {key: node.to_python() for key, node in self.value.items()}
+        return [node.to_python() for node in self.value] if isinstance(self.value, list) else self.value
 
     def text(self) -> str:
         """Return the scalar exactly as it was written, so that `1.10` stays `1.10`."""
         if isinstance(self.value, dict | list) or not self.written:
-            raise self.error(f"should be text, but is {self.plain()!r:.80}.")
+            raise self.error(f"should be text, but is {self.to_python()!r:.80}.")
         return self.written
 
     def mapping(self, keys: Iterable[str] | None = None) -> "dict[str, Node]":
@@ -52,7 +52,7 @@ class Node:
         if self.value is None:
             return {}
         if not isinstance(self.value, dict):
-            raise self.error(f"should be a mapping of `key: value`, but is {self.plain()!r:.80}.")
+            raise self.error(f"should be a mapping of `key: value`, but is {self.to_python()!r:.80}.")
         for key, node in self.value.items():
             if keys is not None and key not in keys:
                 raise node.error(unknown("key", key, keys))
@@ -62,7 +62,7 @@ class Node:
         """Validate this mapping as a `kind`. An error points to the line of the invalid key."""
         entries = self.mapping(kind.model_fields)
         try:
-            return build(kind, self.plain() or {})
+            return build(kind, self.to_python() or {})
         except InputError as error:
             if isinstance(error, FieldError) and error.field in entries:
                 raise entries[error.field].error(error.reason) from None
@@ -119,7 +119,7 @@ class _Reader:
 
     def _convert(self, node: yaml.Node, origin: Origin, depth: int = 0) -> Node:
         self._count += 1
-        if depth > DEEPEST:
+        if depth > MAX_DEPTH:
             raise InputError(TOO_DEEP, Origin(origin.source, origin.line))
         if self._count > MAX_NODES:
             raise InputError(f"this contains more than {MAX_NODES:,} values once its aliases are expanded.", origin)

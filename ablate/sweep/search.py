@@ -260,7 +260,7 @@ class Searcher:
         entries = self._spec.entries
         if entries["search"].value is None:
             return yaml.safe_dump({subject.arm: best.settings}, sort_keys=False, allow_unicode=True)
-        sweep = {key: node.plain() for key, node in entries.items() if node.value is not None and key != "search"}
+        sweep = {key: node.to_python() for key, node in entries.items() if node.value is not None and key != "search"}
         sweep |= {"name": f"{self._spec.name[:90]}-{WINNER}", "arms": {self._spec.baseline: {}, WINNER: best.settings}}
         sweep |= {"across": {key: [value] for key, value in subject.cell.items()}} if subject.cell else {}
         return f"# Found by: {' '.join(self._spec.command.split())}\n" + yaml.safe_dump(

@@ -68,17 +68,17 @@ class Reader:
     """Reads problems from a table's rows.
 
     `graded` means that a reward compares responses with the answer. Otherwise the answer may be missing or of any type.
-    If `asked` is false, the question column is optional.
+    If `needs_question` is false, the question column is optional.
     """
 
     def __init__(
-        self, table: Table, question: str | None, answer: str | None, *, graded: bool, asked: bool = True
+        self, table: Table, question: str | None, answer: str | None, *, graded: bool, needs_question: bool = True
     ) -> None:
         self._table = table
         self._graded = graded
         self._answer = column_for(table, "answer", answer)
         self._question = column_for(table, "question", question)
-        if asked and not self._question:
+        if needs_question and not self._question:
             raise missing(table, "question")
         if graded and not self._answer:
             raise missing(table, "answer")

@@ -18,12 +18,12 @@ def cached(key: object, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
     return _facts[name]
 
 
-def give(folder: Path, saved: set[str]) -> None:
-    """Saves the entries that are not yet in `saved`, for another process to load with `take`."""
+def export_rows(folder: Path, saved: set[str]) -> None:
+    """Saves the entries that are not yet in `saved`, for another process to load with `import_rows`."""
     for name in _facts.keys() - saved:
         np.save(folder / name, _facts[name])
         saved.add(name)
 
 
-def take(folder: Path) -> None:
+def import_rows(folder: Path) -> None:
     _facts.update({file.stem: np.load(file) for file in folder.glob("*.npy")})

@@ -48,7 +48,7 @@ class Mirror:
 
     def close(self) -> None:
         """Stop the process. After an interruption, it gets a few seconds to mark the unfinished runs."""
-        processes.stop(self._process, patience=3)
+        processes.stop(self._process, timeout=3)
         self._log.close()
 
 

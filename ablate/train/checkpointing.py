@@ -47,13 +47,13 @@ class Checkpointer:
         if self.checkpoints is None or not (train.keep_optimizer if position.step == train.steps else periodic):
             return
         partial = self.checkpoints.partial
-        with self.checkpoints.adding(position.step, train.keep_checkpoints) if self.world.leads else nullcontext():
+        with self.checkpoints.adding(position.step, train.keep_checkpoints) if self.world.is_main else nullcontext():
             self.world.gather(None)
             # Use safetensors, because the default format is a pickle.
             writer = dcp.HuggingFaceStorageWriter(str(partial / "tensors"), save_distributed=True)
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 dcp.save(self.learner.state(), storage_writer=writer)
-            if self.world.leads:
+            if self.world.is_main:
                 files.write_json(partial / "position.json", asdict(position))
                 for record in (*self.folder.path.glob("*.jsonl"), *self.folder.path.glob("provenance.json")):
                     shutil.copyfile(record, partial / record.name)
@@ -61,7 +61,7 @@ class Checkpointer:
     def restore(self, checkpoint: Path) -> Position:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             dcp.load(self.learner.state(), storage_reader=dcp.HuggingFaceStorageReader(str(checkpoint / "tensors")))
-        if self.world.leads:
+        if self.world.is_main:
             self._restore_records(checkpoint)
         stored = files.read_json(checkpoint / "position.json") or {}
         return Position(**{entry.name: stored[entry.name] for entry in fields(Position)})

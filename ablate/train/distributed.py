@@ -32,7 +32,7 @@ class World:
     tensor_parallel: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:

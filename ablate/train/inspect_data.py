@@ -40,7 +40,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Tried:
+class SampledProblems:
     problems: Problems
     scores: list[list[float]]
     """Scores from the training rewards."""
@@ -80,11 +80,13 @@ def describe(dataset: Dataset, tokenizer: Tokenizer) -> list[Part]:
     return parts
 
 
-def try_out(config: RunConfig, folder: Path, dataset: Dataset, tokenizer: Tokenizer, count: int | None) -> Tried:
+def sample_problems(
+    config: RunConfig, folder: Path, dataset: Dataset, tokenizer: Tokenizer, count: int | None
+) -> SampledProblems:
     """Sample one group for each of `count` training problems, as the first step would. `config` must have one rank."""
     torch.set_num_threads(config.train.threads)
     fitted, rollout = fit(dataset, tokenizer), config.rollout
-    results = Tried(fitted.dataset.train.sample(count), [], [], [], [], [])
+    results = SampledProblems(fitted.dataset.train.sample(count), [], [], [], [], [])
     sampling = Sampling(rollout.max_tokens, rollout.temperature, rollout.top_k, rollout.top_p)
     with ExitStack() as stack:
         world, device = distributed.World(), config.train.device

@@ -52,11 +52,11 @@ def train(
         recorder = Recorder(config, folder, world, responder.tokenizer, evaluator, weight_sync)
         loop = Loop(config, seed, collector, learner, weight_sync, recorder, checkpointer)
         outcome = loop.run(resume_from, fitted.metrics())
-        if world.leads and (steps := folder.rows("diagnostics")):
+        if world.is_main and (steps := folder.rows("diagnostics")):
             folder.write("diagnostics", pool(steps))
         if outcome.status != "diverged":
             learner.save(folder.partial_weights)
-            if world.leads:
+            if world.is_main:
                 responder.tokenizer.save(folder.partial_weights)
                 folder.keep_weights()
     return outcome

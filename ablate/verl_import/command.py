@@ -136,9 +136,9 @@ def _add_node(command: Command, key: str, node: Node) -> None:
             _add_node(command, f"{key}.{name}", child)
     elif is_passed_through and any(AMBIGUOUS.fullmatch(each.written) for each in node.items()):
         error = "YAML 1.1 and 1.2 read this differently. Write true, false or a plain number, or give an override."
-        command.add(Entry(node.plain(), origin, error))
+        command.add(Entry(node.to_python(), origin, error))
     else:
-        command.add(Entry(node.plain(), origin))
+        command.add(Entry(node.to_python(), origin))
 
 
 def _add_file(command: Command, path: Path, package: str) -> None:

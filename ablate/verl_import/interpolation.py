@@ -14,11 +14,11 @@ from omegaconf.grammar_parser import parse
 from omegaconf.grammar_visitor import GrammarVisitor
 
 from ablate.errors import InputError
-from ablate.spec.yaml_nodes import DEEPEST
+from ablate.spec.yaml_nodes import MAX_DEPTH
 from ablate.verl_import.keys import is_section, rule_for
 
 MAX_CHARACTERS = 2_000_000
-TOO_DEEP = f"${{...}} is nested too deeply (the limit is {DEEPEST} levels)."
+TOO_DEEP = f"${{...}} is nested too deeply (the limit is {MAX_DEPTH} levels)."
 
 
 class Resolver(GrammarVisitor):
@@ -35,7 +35,7 @@ class Resolver(GrammarVisitor):
         if key not in self._resolved:
             if key in self._stack:
                 raise InputError(f"${{{key}}} refers to itself.")
-            if len(self._stack) >= DEEPEST:
+            if len(self._stack) >= MAX_DEPTH:
                 raise InputError(TOO_DEEP)
             self._stack.append(key)
             try:
@@ -75,7 +75,9 @@ class Resolver(GrammarVisitor):
             return {name: self._expand(child) for name, child in value.items()}
         if not isinstance(value, str) or "${" not in value:
             return value
-        if max(accumulate((char in "{[") - (char in "}]") for char in value)) > DEEPEST:  # It would parse very slowly.
+        if (
+            max(accumulate((char in "{[") - (char in "}]") for char in value)) > MAX_DEPTH
+        ):  # It would parse very slowly.
             raise InputError(TOO_DEEP)
         return self.visitConfigValue(parse(value))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ablate.errors import InputError
-from ablate.spec.yaml_nodes import DEEPEST
+from ablate.spec.yaml_nodes import MAX_DEPTH
 
 KEYWORDS = {"null": None, "true": True, "false": False}
 DIGITS = r"[0-9](?:_?[0-9]){0,100}"
@@ -16,7 +16,7 @@ FLOAT = re.compile(
 
 
 def parse_value(text: str, depth: int = 0) -> Any:
-    if depth > DEEPEST:
+    if depth > MAX_DEPTH:
         raise InputError("this value is nested too deeply.")
     if len(_split_items(text := text.strip())) > 1:
         raise InputError(

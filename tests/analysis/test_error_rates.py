@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from ablate.analysis.power import Outlook, final_seeds, pilot_widening, pooled_spread
+from ablate.analysis.power import PowerModel, final_seeds, pilot_widening, pooled_spread
 from ablate.analysis.statistics import welch
 from ablate.analysis.verdicts import judge
 from ablate.records.manifest import Criterion
@@ -26,7 +26,7 @@ def collapsing(rng, size):
 
 @cache
 def seeds_for(spread, margin, arms, pilot):
-    return final_seeds(Outlook(spread, margin, arms), pilot, MOST)
+    return final_seeds(PowerModel(spread, margin, arms), pilot, MOST)
 
 
 @cache
@@ -64,18 +64,18 @@ def test_an_effect_on_the_margin_is_seldom_called_equivalent(seeds, pilot):
 
 @pytest.mark.parametrize(("effect", "margin"), [(1.5, None), (0, 1.5), (1, 1.5)])
 def test_the_stated_chance_of_a_verdict_is_the_simulated_one(effect, margin):
-    outlook = Outlook(1, margin, 1)
-    seeds = outlook.seeds_to_decide(effect, 2)
-    assert outlook.chance(effect, seeds - 1) < 0.8 <= outlook.chance(effect, seeds)
-    assert sum(simulate(seeds, effect, margin=margin)[:2]) == pytest.approx(outlook.chance(effect, seeds), abs=0.03)
+    power_model = PowerModel(1, margin, 1)
+    seeds = power_model.seeds_to_decide(effect, 2)
+    assert power_model.chance(effect, seeds - 1) < 0.8 <= power_model.chance(effect, seeds)
+    assert sum(simulate(seeds, effect, margin=margin)[:2]) == pytest.approx(power_model.chance(effect, seeds), abs=0.03)
 
 
 def test_the_detectable_effect_is_found_four_times_in_five():
-    assert simulate(6, Outlook(1, None, 1).detectable(6))[0] == pytest.approx(0.8, abs=0.03)
+    assert simulate(6, PowerModel(1, None, 1).detectable(6))[0] == pytest.approx(0.8, abs=0.03)
 
 
 def test_no_number_of_seeds_decides_no_effect_without_a_margin():
-    assert Outlook(1, None, 1).seeds_to_decide(0, 3) is None
+    assert PowerModel(1, None, 1).seeds_to_decide(0, 3) is None
 
 
 ROWS = {

@@ -53,7 +53,7 @@ def test_commented_settings_are_valid_alone_and_together(given):
     alone = [text[: each.start()] + each[1] + text[each.end() :] for each in COMMENTED_SETTING.finditer(text)]
     assert len(alone) >= 9
     for variant in [text, *alone, COMMENTED_SETTING.sub(r"\1", text)]:
-        validator.validate(load_file(write(SWEEP, variant)).plain())
+        validator.validate(load_file(write(SWEEP, variant)).to_python())
         plan = make_plan(load_spec(str(SWEEP), seeds=1))
     config = next(iter(plan.setups.values())).config
     assert (len(config.data.eval), len(config.rewards) > 1, config.lora.rank > 1) == (2, True, True)
@@ -101,7 +101,7 @@ def test_hub_names_and_absolute_paths_are_kept(tmp_path):
     assert setting("a/hub.yaml", "model.path") == "Qwen/Qwen2.5-0.5B"
     assert setting("a/hub.yaml", "data.train") == {"hub": "someone/Maths-1.5-RL"}
     write_starter(Path("a/file.yaml"), MODEL, data := str(write_rows(tmp_path / "a.jsonl", sums(3))))
-    assert load_file(Path("a/file.yaml")).plain()["base"]["data.train"] == data
+    assert load_file(Path("a/file.yaml")).to_python()["base"]["data.train"] == data
 
 
 def test_no_file_is_overwritten(capsys):

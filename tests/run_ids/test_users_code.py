@@ -1,5 +1,8 @@
 """Edits to a user's plug-in or reward file, and what they do to run ids."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given
@@ -42,6 +45,13 @@ def test_so_does_one_that_is_reached_indirectly(tmp_path, case):
     (old_id, old_reward), (new_id, new_reward) = run_id(tmp_path, setting), run_id(tmp_path, [*setting, edit])
     assert old_reward != new_reward
     assert old_id != new_id
+
+
+def test_the_ids_of_users_code_change_only_on_purpose(tmp_path):
+    """Every plug-in's cache is lost when this fails."""
+    cases = {"as it is": [], **{name: INDIRECT[name][0] for name in ("registry", "globals", "message that is read")}}
+    pinned = json.loads(Path(__file__).with_name("pinned.json").read_text())["users_code"]
+    assert {name: run_id(tmp_path, edits)[0] for name, edits in cases.items()} == pinned
 
 
 def test_a_branch_counts_once_its_parameter_is_set(tmp_path):

@@ -161,7 +161,7 @@ def folder(tmp_path_factory):
 
 
 def complaints(path):
-    return [error.message[:200] for error in VALIDATOR.iter_errors(load_file(path).plain())]
+    return [error.message[:200] for error in VALIDATOR.iter_errors(load_file(path).to_python())]
 
 
 def test_it_is_a_schema_and_names_every_key_and_trick():
@@ -197,7 +197,7 @@ def test_the_docs_examples_are_valid(tmp_path):
     texts = [text for page in pages for text in re.findall("```yaml\n(.*?)```", page.read_text(), re.DOTALL)]
     assert len(texts) >= 8
     for text in texts:
-        example = load_file(write(tmp_path / "example.yaml", text)).plain()
+        example = load_file(write(tmp_path / "example.yaml", text)).to_python()
         if example.keys() & {"conditions", "cases"}:
             example = {"base": example.get("base")}
         elif not example.keys() & SCHEMA["properties"].keys():

@@ -49,7 +49,7 @@ METRICS = ("update/loss", "update/grad_norm", "update/norm", "policy/entropy", "
 
 
 def code_of(case):
-    recipe = Catalogue().compose(load_argument("tricks", f"[{CASES.get(case, '')}]").plain())
+    recipe = Catalogue().compose(load_argument("tricks", f"[{CASES.get(case, '')}]").to_python())
     tricks = [ingredients._of_trick(trick, None, []) for trick in recipe]
     return short_hash([ingredients.NUMERICS_VERSION, [trick.name for trick in recipe], tricks])
 

@@ -364,7 +364,7 @@ def test_a_users_text_stays_text(tmp_path, text):
     path = config(f"data:\n  train_files: {quoted}\nglobal_profiler:\n  {quoted}: 1\n")
     result = imported(path, STEPS)
     assert result["sweep"]["base"]["data.train"]["path"] == text
-    assert load_file(write(tmp_path / "out.yaml", result["yaml"])).plain() == result["sweep"]
+    assert load_file(write(tmp_path / "out.yaml", result["yaml"])).to_python() == result["sweep"]
 
 
 def test_the_example_in_the_docs_imports():

@@ -161,10 +161,10 @@ class TorchLearner:
             if self._adapter
             else ((name, sharding.unsharded(tensor)) for name, tensor in distinct.items())
         )
-        copies = {name: tensor.detach().cpu() for name, tensor in full_tensors if self._world.leads}
+        copies = {name: tensor.detach().cpu() for name, tensor in full_tensors if self._world.is_main}
         if self._adapter:
-            self._adapter.save(distinct, folder / "adapter" if self._world.leads else None)
-        if self._world.leads:
+            self._adapter.save(distinct, folder / "adapter" if self._world.is_main else None)
+        if self._world.is_main:
             # Transformers refuses to save some generation configs that it can load. Training used only the stop tokens.
             self._model.generation_config = GenerationConfig(eos_token_id=self._model.generation_config.eos_token_id)
             self._model.save_pretrained(
@@ -186,7 +186,7 @@ class TorchLearner:
         Only `gradient_rows` go through the model. The other rows are appended to rank 0's first micro-batch, so that
         they count in the metrics.
         """
-        skipped_rows = sorted(set(range(len(weights))) - set(gradient_rows)) if self._world.leads else []
+        skipped_rows = sorted(set(range(len(weights))) - set(gradient_rows)) if self._world.is_main else []
         loss = 0.0
         for rows, tokens in self._micro_batches(minibatch.prompts, minibatch.responses, gradient_rows):
             batch_rows, skipped_rows = [*(rows or [0]), *skipped_rows], []

@@ -79,7 +79,7 @@ def update(case, world, device, folder):
     metrics = Tally.merged(world.gather(tally)).means() | {"loss": done.loss, "grad": done.grad_norm, "move": done.norm}
     after = learner.score(prompts, responses).logp
     learner.save(folder / f"{case}-{world.size}")
-    if world.leads:
+    if world.is_main:
         torch.save({"gradient": gradients[0], "metrics": metrics, "after": after}, folder / f"{case}-{world.size}.pt")
 
 

@@ -170,7 +170,7 @@ def _released_files() -> dict[str, SourceFile]:
 
 
 def _installed_sources(module: str) -> list[str]:
-    """The module and everything beside or below it in its package, found without importing anything."""
+    """The files in the module's folder, and below it if it is a package. They are found without importing anything."""
     top, *parts = module.split(".")
     if not (spec := importlib.util.find_spec(top)):
         raise InputError(f"the reward's module {module} is not installed.")

@@ -11,7 +11,7 @@ from mlflow import MlflowClient
 from tiny_models import save_model_that_fails_to_load
 
 from ablate.records.run_folder import RunFolder
-from support import QUICK, TWO_ARMS, cli, free_port, is_gone, running, wait_for, write
+from support import QUICK, TWO_ARMS, cli, free_port, is_gone, running, stored_runs, wait_for, write
 
 FIRST = ["run", "clip_higher", *QUICK, "--seeds", "2"]
 
@@ -138,7 +138,9 @@ def test_no_process_outlives_an_interrupted_sweep(first, home, sent, status):
         return json.loads(found)["sweeps"][0]["runs"] if found else []
 
     with running("run", sweep, *QUICK[1:], cwd=home) as command:
-        wait_for(lambda: any(run["running"] and run["step"] for run in runs()))
+        # Starting `ablate status` again and again would take a core from the sweep.
+        wait_for(lambda: any(each.is_running() and each.steps_done() for each in stored_runs(home / "runs").values()))
+        assert any(run["running"] and run["step"] for run in runs())
         family = psutil.Process(command.pid).children(recursive=True)
         command.send_signal(sent)
         assert command.wait() == status

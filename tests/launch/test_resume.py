@@ -136,7 +136,7 @@ def test_a_sweep_killed_at_several_moments_ends_with_the_numbers_of_one_left_alo
         return any(folder.steps_done() >= step for folder in stored_runs(tmp_path).values())
 
     def frozen_in_a_checkpoint(family):
-        if not (reached(9) and list(tmp_path.glob("store/*/checkpoint/.partial-step/tensors"))):
+        if not list(tmp_path.glob("store/*/checkpoint/.partial-step/tensors")):
             return False
         members = family()
         for member in members:
@@ -149,11 +149,15 @@ def test_a_sweep_killed_at_several_moments_ends_with_the_numbers_of_one_left_alo
                 member.resume()
         return False
 
-    for moment in (lambda _: reached(1), frozen_in_a_checkpoint, lambda _: reached(20)):
+    def in_a_checkpoint(family):
+        wait_for(lambda: reached(9), pause=0.02)  # Only a checkpoint is brief enough to need constant watching.
+        return frozen_in_a_checkpoint(family)
+
+    for moment, pause in ((lambda _: reached(1), 0.02), (in_a_checkpoint, 0.001), (lambda _: reached(20), 0.02)):
         with running(*command, "--out", tmp_path) as process:
             parent = psutil.Process(process.pid)
             members = wait_for(lambda parent=parent: len(found := parent.children(recursive=True)) >= 6 and found)
-            wait_for(lambda moment=moment, members=members: moment(lambda: members), pause=0.001)
+            wait_for(lambda moment=moment, members=members: moment(lambda: members), pause=pause)
         wait_for(lambda members=members: all(map(is_gone, members)))
         assert "pending" in {folder.outcome().status for folder in stored_runs(tmp_path).values()}
     assert cli(*command, "--out", tmp_path).returncode == 0

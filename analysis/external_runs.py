@@ -86,7 +86,7 @@ def from_rows(rows: list[Row], columns: Columns) -> tuple[list[ExternalRun], lis
             result.series[step_number] = read_score(row)
     _check_seeds(list(results.values()), seed)
     notes = [f"Cells are defined by these columns: {', '.join(cells)}."] if cells and columns.cells is None else []
-    notes += [f"{blank_rows} rows have no value for {score} and are left out."] if blank_rows else []
+    notes += [f"Rows left out because they have no value for {score}: {blank_rows}."] if blank_rows else []
     if unused := [name for name in other_columns if name not in cells]:
         notes.append(f"Unused columns: {', '.join(unused)}. To split the comparison by a column, use --cell.")
     return list(results.values()), notes
@@ -123,9 +123,9 @@ def from_mlflow(runs: list[dict[str, Any]], columns: Columns) -> tuple[list[Exte
                 row.place,
             )
     left_out, seedless = len(runs) - len(usable), sum(columns.seed not in run["fields"] for run in usable)
-    notes = [f"{left_out} runs have no value for {columns.arm} and are left out."] if left_out else []
+    notes = [f"Runs left out because they have no value for {columns.arm}: {left_out}."] if left_out else []
     if seedless:
-        notes.append(f"{seedless} runs have no value for {columns.seed}. Each is treated as having a unique seed.")
+        notes.append(f"Runs with no value for {columns.seed}: {seedless}. Each is treated as having a unique seed.")
     return list(results.values()), notes
 
 

@@ -32,6 +32,8 @@ seeds: 2
 base: {recipe: lite_ppo, difficulty: easy, kind: aligned}
 search: {seeds: 1, parallel: 3, space: {train.lr: [1e-4, 2e-4, 3e-4, 0.1]}}
 """
+# These count the tokens whose KL is not exactly 0. Near the reference model, that depends on the CPU's rounding.
+ROUNDING_SENSITIVE = ("trick/kl_loss", "trick/kl_reward")
 ONE_ARM = "arms: {only: {}}\n"
 TWO_ARMS = "arms:\n  plain: {}\n  centred: {tricks: [group_mean]}\n"
 

@@ -24,7 +24,7 @@ from ablate.records.run_folder import RunFolder
 from ablate.spec.spec import load_spec
 from ablate.sweep.search import Searcher
 from ablate.sweep.stages import Stages
-from support import cli, numbers, stored_runs, write
+from support import ROUNDING_SENSITIVE, cli, numbers, stored_runs, write
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 FINISHED = ("finished", "own_code", "search")
@@ -113,7 +113,9 @@ def test_an_unfinished_run_resumes_from_its_checkpoint(release):
     assert (release.unfinished.outcome().status, len(steps)) == ("finished", 5)
     assert release.unfinished.read("provenance")["resumed_at"] == 2
     assert steps[:3] == released[:3]
-    assert {name: steps[3][name] for name in released[3]} == pytest.approx(released[3], rel=1e-3, abs=1e-5)
+    for name, value in released[3].items():
+        tolerance = 0.02 if name in ROUNDING_SENSITIVE else 1e-5  # 0.02 is six of the step's 303 tokens.
+        assert steps[3][name] == pytest.approx(value, rel=1e-3, abs=tolerance), name
 
 
 def test_mlflow_keeps_its_runs_and_gains_no_copies(release):

@@ -23,7 +23,7 @@ from ablate.spec.yaml_nodes import load_argument
 from ablate.train.models import load_model
 from ablate.train.sampling.sampler import TorchSampler
 from ablate.train.types import Request, Sampling
-from support import numbers
+from support import ROUNDING_SENSITIVE, numbers
 
 GOLDEN = Path(__file__).with_name("golden.json")
 SETTINGS = [
@@ -62,8 +62,7 @@ def measure(case, folder):
     if case == "whole run":
         outcome, run = train_here(folder, f"tricks=[{CASES[case]}]", *SETTINGS, *WHOLE_RUN)
         assert outcome.status == "finished"
-        # trick/kl_loss counts the penalties that are not exactly 0, which depends on the CPU's rounding.
-        steps = [{name: value for name, value in step.items() if name != "trick/kl_loss"} for step in numbers(run)]
+        steps = [{name: step[name] for name in step if name not in ROUNDING_SENSITIVE} for step in numbers(run)]
         return {f"{name} {n}": value for n, step in enumerate(steps) for name, value in step.items()}
     steps = numbers(replayed(folder, f"tricks=[{CASES[case]}]", *SETTINGS))
     return {f"{name} {n}": step[name] for n, step in enumerate(steps) for name in METRICS if name in step}

@@ -57,9 +57,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# An environment for tests only. It lies over .venv, and so has the same torch.
+# An environment for tests only. It lies over .venv, and so has the same Python and torch.
 define layered
-	$(PYTHON) -m venv --clear $(@D)
+	$(BIN)/python -m venv --clear $(@D)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$(echo $(@D)/lib/*/site-packages)/main.pth"
 endef

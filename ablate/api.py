@@ -65,8 +65,13 @@ def run_specs(
     prepare_to_report = partial(importlib.import_module, "ablate.reports.page")
     with closing(open_launcher(ray, jobs, prepare_to_report)) as launcher:
         sweeps = [Stages(spec, out, launcher.has_gpus()) for spec in specs]
-        executor = Executor([sweep.plan() for sweep in sweeps], launcher, out, rerun=rerun, max_hours=max_hours)
-        return [run_and_report(sweep.name, partial(sweep.follow, executor), out) for sweep in sweeps]
+        plans = [sweep.plan() for sweep in sweeps]
+        executor = Executor(plans, launcher, out, rerun=rerun, max_hours=max_hours)
+        for plan in (plan for plan, spec in zip(plans, specs, strict=True) if not spec.space):
+            executor.supersede(plan)  # After a new search, the final runs may be others.
+        findings = [run_and_report(sweep.name, partial(sweep.follow, executor), out) for sweep in sweeps]
+        executor.finish()
+        return findings
 
 
 def run_and_report(name: str, make_runs: Callable[[], Manifest], out: Path) -> Findings:

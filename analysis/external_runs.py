@@ -14,12 +14,11 @@ from ablate.analysis.table_file import number_reader
 from ablate.errors import InputError, Origin, unknown
 from ablate.records.manifest import Cell, Criterion, Manifest, Trap, Variant, cell_label, few_seeds, label_in
 from ablate.records.run_folder import Outcome
-from ablate.tables.table import clean, folded
+from ablate.tables.table import SUMMARY_LABEL, clean, folded
 from ablate.tables.text import Row
 
 STANDARD_CELL_COLUMNS = ("cell", "kind", "difficulty", "scale", "architecture")
 STEP_NAMES = ("step", r"(.*[/._])?(step|iteration)", r"(.*[/._])?epoch")
-SUMMARY_LABELS = re.compile(r"mean|av(g|erage)|median|std\w*|sd|sum|total|all", re.IGNORECASE)
 MAX_CELL_VALUES = 8
 # A run is complete if it reached this fraction of the steps. Runs that log at time intervals end on different steps.
 COMPLETE_FRACTION = 0.95
@@ -86,6 +85,7 @@ def from_rows(rows: list[Row], columns: Columns) -> tuple[list[ExternalRun], lis
             result.series[step_number] = read_score(row)
     _check_seeds(list(results.values()), seed)
     notes = [f"Cells are defined by these columns: {', '.join(cells)}."] if cells and columns.cells is None else []
+    notes += _summary_notes(list(results.values()), arm)
     notes += [f"Rows left out because they have no value for {score}: {blank_rows}."] if blank_rows else []
     if unused := [name for name in other_columns if name not in cells]:
         notes.append(f"Unused columns: {', '.join(unused)}. To split the comparison by a column, use --cell.")
@@ -164,8 +164,27 @@ def as_seed(label: str) -> int | str:
 def _check_seeds(results: list[ExternalRun], column: str) -> None:
     numbered = sum(isinstance(result.seed, int) for result in results)
     for result in results:
-        if isinstance(result.seed, str) and (SUMMARY_LABELS.fullmatch(result.seed) or 2 * numbered > len(results)):
+        if isinstance(result.seed, str) and (SUMMARY_LABEL.fullmatch(result.seed) or 2 * numbered > len(results)):
             raise InputError(f"{column} is {result.seed!r}. If this is a summary row, remove it.", result.place)
+
+
+def _summary_notes(results: list[ExternalRun], column: str) -> list[str]:
+    """`sum` and `mean` are also good names for arms, so only one that lacks the other arms' seeds is refused."""
+    seeds: dict[str, set[int | str]] = {}
+    for result in results:
+        seeds.setdefault(result.arm, set()).add(result.seed)
+    notes: dict[tuple[str, str], str] = {}
+    for result in results:
+        if SUMMARY_LABEL.fullmatch(result.arm) and len(seeds[result.arm]) == 1 < max(map(len, seeds.values())):
+            raise InputError(
+                f"{column} is {result.arm!r}. If this is a summary row, remove it. Otherwise rename the arm.",
+                result.place,
+            )
+        for name, label in ((column, result.arm), *result.cell.items()):
+            if SUMMARY_LABEL.fullmatch(label):
+                note = f"Warning: {result.place}: {name} is {label!r}. If such rows sum up the others, remove them."
+                notes.setdefault((name, label), note)
+    return list(notes.values())
 
 
 def _check_pairs(cell: dict[str, list[ExternalRun]], baseline: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ablate.records.manifest import Criterion, Manifest, Variant
-from ablate.records.metrics import OVERLONG
+from ablate.records.metrics import OVERLONG, relabelled, reward_labels
 from ablate.records.run_folder import RESULTS, Outcome, RunFolder, Status
 
 Series = dict[int, float]
@@ -109,7 +109,11 @@ def load_runs(manifest: Manifest, out: Path) -> list[Run]:
     for variant, seed, run_id in manifest.runs():
         folder, schedule = RunFolder(out, run_id), variant.evaluation_steps
         outcome = folder.outcome()  # Read before the metrics, so that a finished run always has all of its metrics.
-        metrics = Metrics({row["step"]: row["metrics"] for row in folder.rows("metrics")})
+        by_step = {row["step"]: row["metrics"] for row in folder.rows("metrics")}
+        labels = [key.removeprefix("rewards.") for key in variant.config if key.startswith("rewards.")]
+        if (record := folder.read("config")) and (stored_labels := reward_labels(record["config"])) != labels:
+            by_step = {step: relabelled(metrics, stored_labels, labels) for step, metrics in by_step.items()}
+        metrics = Metrics(by_step)
         if outcome.status == "finished" and schedule[-1] not in metrics.series("eval/accuracy"):
             outcome = Outcome("failed", f"The run's metrics are incomplete. Delete {folder.path} and run again.")
         provenance = folder.read("provenance")

@@ -32,11 +32,17 @@ def find_traps(manifest: Manifest, runs: list[Run], comparisons: list[Comparison
         ]
         arm_traps += [(arm_runs, _unlike_problems(arm_runs, baseline_runs))]
         arm_traps += [(arm_runs, _step_size(arm_runs, baseline_runs))] if comparison.role == "arm" else []
+    arm_traps += [(arm_runs, _left_out(arm_runs)) for arms in by_arm(runs) for arm_runs in arms.values()]
     return manifest.traps + [
         Trap(kind=kind, arm=arm_runs[0].variant.arm, cell=arm_runs[0].variant.cell, message=message)
         for arm_runs, messages in arm_traps
         for kind, message in messages
     ]
+
+
+def _left_out(runs: list[Run]) -> TrapMessages:
+    for run in (run for run in runs if run.outcome.status == "pending" and run.outcome.reason and run.provenance):
+        yield "left_out", f"Run {run.id} (seed {run.seed}) is left out. {run.outcome.reason}"
 
 
 def _inert(runs: list[Run]) -> TrapMessages:
@@ -78,15 +84,22 @@ def _grader_errors(runs: list[Run]) -> TrapMessages:
     def mean(*metrics: str) -> float:
         return sum(over_steps(runs, metric) or 0 for metric in metrics)
 
+    def sampled(run: Run) -> Iterator[float]:
+        """The responses of each step. Dynamic sampling draws more than one batch."""
+        tokens, lengths = (run.metrics.series(metric) for metric in ("tokens/generated", "response/length"))
+        return (tokens[step] / lengths[step] for step in tokens.keys() & lengths.keys())
+
     config = runs[0].variant.config
-    responses = config.get("rollout.prompts", 1) * config.get("rollout.group_size", 1)
+    batch = config.get("rollout.prompts", 1) * config.get("rollout.group_size", 1)
+    responses = mean_of(mean_of(sampled(run)) for run in runs) or batch
     in_training = mean("grader/errors", "grader/timeouts") / responses
     in_evaluation = mean("eval/grader_errors", "eval/grader_timeouts")
     if max(in_training, in_evaluation) >= GRADER_ERROR_THRESHOLD:
         rates = f"{in_training:.1%} of training responses and {in_evaluation:.1%} of evaluation responses"
         yield (
             "grader_errors",
-            f"The grader failed or timed out on {rates}. Those responses scored at most 0. See each run's log.txt.",
+            f"The grader failed or timed out on {rates}. Those responses scored at most 0. See each run's log.txt. "
+            "After raising a reward's `seconds`, replace these runs with --rerun.",
         )
 
 

@@ -36,7 +36,8 @@ def replayed(folder: Path, *overrides):
             for problem, group in zip(problems, fixed_rollout(len(problems), samples), strict=True)
         ]
 
-    with mock.patch.object(Responder, "respond", respond):
+    # The replayed log-probabilities are made up, so they must not count as a disagreement with the learner.
+    with mock.patch.object(Responder, "respond", respond), mock.patch("ablate.train.weight_sync.MAX_FIRST_GAP", 99):
         outcome, run = train_here(folder, *SHAPE, *overrides)
     assert outcome.status == "finished"
     return run

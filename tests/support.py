@@ -223,3 +223,9 @@ def made_up(folder, text, metrics_of, *overrides):
         steps = {step: metrics_of(variant, seed, step) for step in range(5)}
         store_run(folder, run_id, {n: x if isinstance(x, dict) else {"eval/accuracy": x} for n, x in steps.items()})
     return analyse(manifest, folder)
+
+
+def plugin_that_fails_in_the_run(folder):
+    """The trial before training does not reach its fault."""
+    source = plugin("late") + "    def next_state(self, state, metrics):\n        return metrics['absent']\n"
+    return write(folder / "late.py", source)

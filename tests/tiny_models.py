@@ -69,3 +69,19 @@ def save_model_that_fails_to_load(folder):
     config = save_tiny_model(folder, "llama") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 3}))
     return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def with_tokens(folder, names, template=None):
+    """Renames the lab's tokens 50, 51, ... and makes them special."""
+    content = json.loads((folder / "tokenizer.json").read_text())
+    for id_, name in enumerate(names, 50):
+        content["model"]["vocab"][name] = content["model"]["vocab"].pop(str(id_))
+        content["added_tokens"].append(content["added_tokens"][0] | {"id": id_, "content": name})
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+    return folder

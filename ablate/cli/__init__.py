@@ -29,5 +29,12 @@ def main() -> None:
     except (LauncherError, OSError) as error:
         tell(f"error: {error}")
         sys.exit(RUN_FAILED)
+    except Exception as error:
+        from ablate.users_code import place_of
+
+        if not (place := place_of(error)):
+            raise
+        tell(f"error: your code raised {type(error).__name__}: {error}{place}")
+        sys.exit(BAD_INPUT)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

@@ -10,25 +10,32 @@ from ablate.config import TrainConfig
 from ablate.config.rewards import READS_THE_ANSWER, Reward
 from ablate.errors import InputError, Origin
 from ablate.rewards.grader import Grader, mean_details, tolerance
-from ablate.rewards.marks import FORMATTED, Attempt
+from ablate.rewards.marks import FORMATTED, REWARDED_UNMARKED, Attempt, UnknownIds
 from ablate.spec.reward_specs import read_rewards
 from ablate.spec.yaml_nodes import Node, load_argument
 from ablate.tables import read_table
 from ablate.tables.table import Table
 from ablate.tasks import columns
 from ablate.tasks.fields import as_text, prompt_of
+from ablate.tasks.flaws import Flaw, flaws_of, warning
+from ablate.terminal import tell
 
 FAULTS_SHOWN = 5
+ID_COLUMNS = ("ids", "completion_ids")
 
 
-def print_grades(file: Path, specs: Sequence[str], response: str | None, answer: str | None, *, as_json: bool) -> bool:
+def print_grades(
+    file: Path, specs: Sequence[str], response: str | None, answer: str | None, decimal: str | None, *, as_json: bool
+) -> bool:
     """Print the grades, and return whether a training run would tolerate this many errors and timeouts."""
     rewards = read_rewards(Node([item for spec in specs for item in _spec(spec).items()], Origin("--reward")), Path())
+    if decimal not in (None, ".", ","):
+        raise InputError(f"should be '.' or ',', but is {decimal!r}.", Origin("--decimal"))
     table = read_table(file, [*columns.HEADINGS, response or "", answer or ""])
     if not len(table):
         raise InputError("the file has no rows.", Origin(str(file)))
     with closing(Grader(rewards)) as grader:
-        groups = [[attempt] for attempt in _attempts(table, rewards, response, answer)]
+        groups = [[attempt] for attempt in _attempts(table, rewards, response, answer, decimal)]
         grades = [grade for (grade,) in grader.grade(groups)]
     details = mean_details(grades)
     faults = [
@@ -40,6 +47,7 @@ def print_grades(file: Path, specs: Sequence[str], response: str | None, answer:
         "scores": [grade.score for grade in grades],
         "mean": fmean(grade.score for grade in grades),
         "formatted": details.pop(FORMATTED, None),
+        "rewarded_unmarked": details.pop(REWARDED_UNMARKED, None),
         "errors": sum(grade.fault == "error" for grade in grades),
         "timeouts": sum(grade.fault == "timeout" for grade in grades),
         "rewards": {name.removeprefix("rewards/"): value for name, value in details.items()},
@@ -48,7 +56,10 @@ def print_grades(file: Path, specs: Sequence[str], response: str | None, answer:
     if as_json:
         say_json(summary)
     else:
-        totals = {"rows": len(grades), **{key: summary[key] for key in ("mean", "formatted", "errors", "timeouts")}}
+        totals = {
+            "rows": len(grades),
+            **{key: summary[key] for key in ("mean", "formatted", "rewarded_unmarked", "errors", "timeouts")},
+        }
         say_table(
             ["", ""],
             [
@@ -66,13 +77,15 @@ def _spec(text: str) -> Node:
     return load_argument("--reward", f"[{text}]" if ": " in text and not text.startswith("[") else text)
 
 
-def _attempts(table: Table, rewards: list[Reward], response: str | None, answer: str | None) -> list[Attempt]:
+def _attempts(
+    table: Table, rewards: list[Reward], response: str | None, answer: str | None, decimal: str | None
+) -> list[Attempt]:
     if not (column := columns.column_for(table, "response", response)):
         raise InputError(
             f"no response column among {table.names!r:.400}. Name it with --response.", Origin(table.place(0).source)
         )
     graded = any(isinstance(reward, READS_THE_ANSWER) for reward in rewards)
-    reader = columns.Reader(table, None, answer, graded=graded, needs_question=False)
+    reader = columns.Reader(table, None, answer, graded=graded, decimal=decimal, needs_question=False)
     attempts = []
     for index, value in enumerate(table.values(column)):
         try:
@@ -81,5 +94,17 @@ def _attempts(table: Table, rewards: list[Reward], response: str | None, answer:
                 raise InputError(f"must contain text, but contains {value!r:.60}.")
         except InputError as error:
             raise InputError(f"column {'.'.join(column)!r} {error}", table.place(index)) from None
-        attempts.append(Attempt(reader.problem(index), text))
+        problem = reader.problem(index)
+        ids = next((tuple(x) for name in ID_COLUMNS if isinstance(x := problem.row.get(name), list)), UnknownIds())
+        attempts.append(Attempt(problem, text, ids, prefill=problem.prefill))
+    _warn_of_flaws(attempts)
     return attempts
+
+
+def _warn_of_flaws(attempts: list[Attempt]) -> None:
+    flaws = [
+        flaws_of(each.problem.question or each.response, each.response, each.problem.truth, ()) for each in attempts
+    ]
+    for flaw in Flaw:
+        if flawed := [attempt for attempt, found in zip(attempts, flaws, strict=True) if found & flaw]:
+            tell(warning(flaw, flawed[0].problem.place, len(flawed)))

@@ -66,7 +66,8 @@ def _inspect(setup: Setup, count: int | None, save: Path | None) -> dict[str, An
     config = _for_one_process(setup.config)
     check_machine(config)
     folder = Path(model_source.fetch(setup.model, weights=count != 0).folder)
-    preflight.preflight(config, folder, setup.dataset)
+    unevaluated = config.model_copy(update={"eval": config.eval.model_copy(update={"rewards": []})})
+    preflight.preflight(unevaluated, folder, setup.dataset, compare_model=count != 0 and not setup.model.lab_name)
     tokenizer = Tokenizer(folder, config)
     data_sets = inspect_data.describe(setup.dataset, tokenizer)
     inspection = {

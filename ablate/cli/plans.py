@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ablate.cli.output import say, say_json, say_table
-from ablate.planning.cache_misses import cache_misses
+from ablate.launch.stalls import stall_of
+from ablate.planning.cache_misses import cache_misses, void_runs
 from ablate.planning.estimates import Costs
 from ablate.planning.plan import Plan
 from ablate.planning.seed_counts import PowerEstimate
@@ -78,8 +79,8 @@ def print_plan(plan: Plan, estimate: Costs, power: PowerEstimate | None, out: Pa
     say_table(("cell", "arm", "cached", f"difference from {manifest.against()}"), rows)
     total = len({run["id"] for run in runs})
     say(f"\n{total} runs: {len(cached)} cached, {total - len(cached)} to run.")
-    for miss in misses:
-        say(str(miss))
+    for line in (*misses, *void_runs(plan, out)):
+        say(str(line))
     if len(cached) < total:
         _print_estimate(estimate)
     if manifest.tests():
@@ -130,12 +131,13 @@ def print_status(manifests: list[Manifest], out: Path, *, as_json: bool) -> None
         say(f"There is no sweep in {out}.")
     for manifest in manifests:
         runs = _runs(manifest, out)
-        states = ["running" if run["running"] else run["status"] for run in runs]
+        states = ["stalled" if run["stalled"] else "running" if run["running"] else run["status"] for run in runs]
         say(f"{manifest.name}: {', '.join(f'{count} {state}' for state, count in Counter(states).items())}")
         for (variant, seed, run_id), run, state in zip(manifest.runs(), runs, states, strict=True):
-            if state not in ("finished", "pending"):
+            if state not in ("finished", "pending") or run["reason"]:
+                reason = f"It seems stuck: {run['stalled']}." if run["stalled"] else run["reason"]
                 progress = f"step {run['step']}/{run['steps']}"
-                say(f"  {run_id}  {run_label(variant, seed)}: {state}, {progress}. {run['reason']}".rstrip())
+                say(f"  {run_id}  {run_label(variant, seed)}: {state}, {progress}. {reason}".rstrip())
 
 
 def _runs(manifest: Manifest, out: Path) -> list[dict[str, Any]]:
@@ -149,7 +151,8 @@ def _runs(manifest: Manifest, out: Path) -> list[dict[str, Any]]:
                 "cell": variant.cell,
                 "seed": seed,
                 **vars(folder.outcome() if folder else Outcome("pending")),
-                "running": bool(folder and folder.is_running()),
+                "running": (is_running := bool(folder and folder.is_running())),
+                "stalled": stall_of(folder) if folder and is_running else None,
                 "step": folder.steps_done() if folder else 0,
                 "steps": variant.evaluation_steps[-1],
             }

@@ -42,12 +42,16 @@ def grade(
         str | None,
         typer.Option(metavar="COLUMN", help="The column that holds the reference answer. Detected by default."),
     ] = None,
+    decimal: Annotated[
+        str | None,
+        typer.Option(metavar="MARK", help="The answers' decimal separator, '.' or ','. Detected by default."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Test rewards on saved responses."""
     from ablate.cli.grading import print_grades
 
-    if not print_grades(file, reward or ["math"], response, answer, as_json=as_json):
+    if not print_grades(file, reward or ["math"], response, answer, decimal, as_json=as_json):
         raise typer.Exit(RUN_FAILED)
 
 

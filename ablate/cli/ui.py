@@ -1,13 +1,14 @@
 """`ablate ui`: starts MLflow's server on the loopback interface."""
 
 import os
+import shutil
 import socket
 import sys
 from pathlib import Path
 
 from ablate.errors import InputError, Origin
 from ablate.terminal import tell
-from ablate.tracking.mirror import DATABASE, users_tracking_uri
+from ablate.tracking.mirror import DATABASE, follow_move, users_tracking_uri
 
 HOST = "127.0.0.1"
 # The server would otherwise start job workers, and fetch a catalogue of models from the internet.
@@ -22,6 +23,7 @@ def serve(out: Path, port: int) -> None:
     if store is None:
         if not (out / DATABASE).is_file():
             raise InputError(f"there is no {out / DATABASE}. Use `ablate run` first, or set --out.")
+        follow_move(out)
         os.chdir(out)
     try:
         socket.create_server((HOST, port)).close()
@@ -30,4 +32,6 @@ def serve(out: Path, port: int) -> None:
     tell(f"The MLflow UI will be at http://{HOST}:{port} in a few seconds. Press Ctrl-C to stop it.")
     options = ["--backend-store-uri", store or f"sqlite:///{DATABASE}", "--host", HOST, "--port", str(port)]
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--workers", "1", *options]
-    os.execve(sys.executable, command, {**SERVER_SETTINGS, **os.environ})
+    # If MLflow finds the docker program, it connects to Docker's socket to look for containers of its own.
+    path = os.pathsep.join(folder for folder in os.get_exec_path() if not shutil.which("docker", path=folder))
+    os.execve(sys.executable, command, {**SERVER_SETTINGS, **os.environ, "PATH": path})

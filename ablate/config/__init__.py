@@ -12,7 +12,7 @@ from pydantic import Field, field_validator
 
 from ablate.config.rewards import DEFAULT_REWARDS, Reward
 from ablate.config.sources import Source
-from ablate.config.types import Count, NotNegative, Positive, Scalar, Share, Text, TopP
+from ablate.config.types import Count, Few, Many, NotNegative, Positive, Scalar, Share, Text, Tokens, TopP
 from ablate.recipe.inputs import REFERENCE_INPUTS
 from ablate.recipe.plugins import Plugin
 from ablate.recipe.recipe import Recipe, needs
@@ -30,7 +30,7 @@ class ModelConfig(Value):
 
 
 class LoraConfig(Value):
-    rank: Count | None = None
+    rank: Few | None = None
     alpha: Positive = 16.0
     targets: Text | Annotated[list[Text], Field(min_length=1)] = "all-linear"
 
@@ -54,21 +54,22 @@ class DataConfig(Value):
 
 class RolloutConfig(Value):
     engine: Literal["torch", "vllm"] = "torch"
-    prompts: Count = 16
-    group_size: Count = 8
-    max_tokens: Count = 512
+    prompts: Many = 16
+    group_size: Few = 8
+    max_tokens: Tokens = 512
     temperature: Positive = 1.0
     top_k: Count | None = None
     top_p: TopP = 1.0
+    stop: list[Annotated[Text, Field(max_length=1000)] | Annotated[int, Field(ge=0)]] = Field(default=[], max_length=64)
     batch_size: Count = 128
     tensor_parallel: Count = 1
     gpu_memory: Annotated[float, Field(gt=0, lt=1)] = 0.5
 
 
 class TrainConfig(Value):
-    steps: Count = 100
+    steps: Many = 100
     minibatches: Count = 4
-    epochs: Count = 1
+    epochs: Few = 1
     lr: NotNegative = 1e-6
     critic_lr: Positive = 1e-5
     warmup: Annotated[int, Field(ge=0)] = 0
@@ -78,8 +79,8 @@ class TrainConfig(Value):
     micro_tokens: Count = 4096
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    threads: Count = 1
-    ranks: Count = 1
+    threads: Few = 1
+    ranks: Few = 1
     activation_checkpointing: bool = False
     offload: bool = False
     checkpoint_every: Count | None = 10
@@ -96,11 +97,11 @@ class TrainConfig(Value):
 class EvalConfig(Value):
     every: Count = 10
     problems: Count | None = None
-    samples: Count = 4
+    samples: Few = 4
     temperature: NotNegative = 1.0
     top_k: Count | None = None
     top_p: TopP = 1.0
-    max_tokens: Count | None = None
+    max_tokens: Tokens | None = None
     rewards: list[Reward] = Field(default=DEFAULT_REWARDS)
 
 
@@ -163,6 +164,10 @@ class RunConfig(Value):
         weights, and LoRA needs merged ones.
         """
         return bool(self.train.sharded or self.copies().held or self.lora.rank)
+
+    @property
+    def needs_process_group(self) -> bool:
+        return self.train.sharded or self.rollout.engine == "vllm"
 
     def is_bit_exact(self) -> bool:
         """Whether a rerun on the same machine gives bit-identical numbers."""

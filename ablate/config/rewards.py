@@ -32,27 +32,37 @@ class _Reward(Value):
         """The reward's name in metrics."""
         return self.name or self.kind
 
+    @property
+    def identity(self) -> str:
+        """Rewards with the same identity give the same marks."""
+        return self.model_dump_json(exclude={"name", "weight"})
+
     def __str__(self) -> str:
         settings = self.model_dump(exclude_defaults=True, exclude={"kind", "name", "code"})
         return self.kind + (f"({', '.join(f'{key}={value}' for key, value in settings.items())})" if settings else "")
 
 
-class MathReward(_Reward):
+class _AnswerReward(_Reward):
+    require_marked: bool = False
+    """Whether only an answer that is marked, after any thinking has ended, can be right."""
+
+
+class MathReward(_AnswerReward):
     kind: Literal["math"] = "math"
 
 
-class TaskReward(_Reward):
+class TaskReward(_AnswerReward):
     """Uses a generated task's built-in check, or the maths grader for any other problem."""
 
     kind: Literal["task"] = "task"
 
 
-class ExactReward(_Reward):
+class ExactReward(_AnswerReward):
     kind: Literal["exact"] = "exact"
     ignore_case: bool = False
 
 
-class PatternReward(_Reward):
+class PatternReward(_AnswerReward):
     kind: Literal["pattern"] = "pattern"
     regex: Regex
     ignore_case: bool = False
@@ -70,6 +80,10 @@ class FunctionReward(_Reward):
     call: Text = "compute_score"
     arguments: dict[str, JsonValue] = Field(default={})
     seconds: Annotated[Positive, Field(le=86_400)] = 60.0
+    concurrency: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """For an async function that scores one response: the most calls in progress at once."""
+    inputs: list[Text] = Field(default=[])
+    """Files and folders that decide the scores, and whose contents are therefore in the run id."""
     code: Plugin | None = None
     """The function's source code, filled in when the sweep is loaded."""
 

@@ -28,6 +28,7 @@ class Source(Value):
     revision: Text | None = None
     question: Text | None = None
     answer: Text | None = None
+    decimal: Literal[".", ","] | None = None
     name: Name | None = None
     by: Text | None = None
     where: dict[str, str | list[str] | RowRange] = Field(default={})

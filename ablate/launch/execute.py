@@ -12,7 +12,8 @@ from ablate.errors import InputError, Origin
 from ablate.launch.launcher import Launcher
 from ablate.launch.local import LocalLauncher
 from ablate.launch.progress import Progress
-from ablate.planning.cache_misses import cache_misses
+from ablate.launch.rerun import Rerun
+from ablate.planning.cache_misses import cache_misses, void_runs
 from ablate.planning.job import Job
 from ablate.planning.plan import Plan
 from ablate.records.manifest import Manifest
@@ -46,6 +47,10 @@ class Executor:
         self._launcher = launcher
         self._out = out
         self.rerun = rerun
+        self.rerun_record = Rerun(out, (plan.manifest.name for plan in plans))
+        if rerun and self.rerun_record.begun:
+            tell("Carrying on with the --rerun that was interrupted.")
+        self._is_out_of_time = False
         self._tried: set[str] = set()
         for plan in plans:
             self.check(plan)
@@ -53,22 +58,33 @@ class Executor:
 
     def complete(self, plan: Plan) -> Manifest:
         """Store the plan, and execute its missing runs."""
-        for miss in cache_misses(plan, self._out):
-            tell(str(miss))
+        for line in (*cache_misses(plan, self._out), *([] if self.rerun else void_runs(plan, self._out))):
+            tell(str(line))
         plan.manifest.save(self._out)
         self.execute(plan)
         return plan.manifest
 
-    def forget(self, plan: Plan) -> None:
-        """With `--rerun`, delete the old results first, so that they are not mistaken for new ones."""
-        for job in self._missing(plan) if self.rerun else ():
-            with job.folder().claim():
-                job.folder().reopen()
-                job.folder().clear()
+    def supersede(self, plan: Plan) -> None:
+        """With `--rerun`, make all the old results pending first, so that no report mixes them with new ones."""
+        if run_ids := list(filter(self.must_replace, plan.jobs)):
+            for folder in (RunFolder(self._out, run_id) for run_id in run_ids):
+                with folder.claim():
+                    folder.supersede()
+            self.rerun_record.begin(run_ids)
+
+    def must_replace(self, key: str) -> bool:
+        """Whether `--rerun` has yet to start on this run or search."""
+        return self.rerun and key not in self.rerun_record.begun
+
+    def finish(self) -> None:
+        """Call this once every sweep has been followed to its end."""
+        if not self._is_out_of_time:
+            self.rerun_record.finish()
 
     def execute(self, plan: Plan, unwanted: Callable[[], Iterable[str]] = tuple) -> None:
         """Execute the missing runs. `unwanted` is polled throughout, and returns the ids of runs to cancel."""
         self.check(plan)
+        self.supersede(plan)
         cancelled = set(unwanted())
         jobs, manifest = [job for job in self._missing(plan) if job.run_id not in cancelled], plan.manifest
         count = len(plan.jobs)
@@ -87,6 +103,7 @@ class Executor:
                         self._launcher.cancel(run_id)
                         progress.drop(run_id)
         if not_started := len({job.run_id for job in jobs} - self._tried - cancelled):
+            self._is_out_of_time = True
             tell(
                 f"--max-hours has passed, and {not_started} runs were not started. Run the same command again to "
                 "start them."
@@ -94,10 +111,10 @@ class Executor:
 
     def _missing(self, plan: Plan) -> list[Job]:
         return [
-            job.model_copy(update={"out": str(self._out.resolve()), "rerun": self.rerun})
+            job.model_copy(update={"out": str(self._out.resolve())})
             for run_id, job in plan.jobs.items()
             if run_id not in self._tried
-            and (self.rerun or RunFolder(self._out, run_id).outcome().status not in RESULTS)
+            and (self.must_replace(run_id) or RunFolder(self._out, run_id).outcome().status not in RESULTS)
         ]
 
     def check(self, plan: Plan) -> None:

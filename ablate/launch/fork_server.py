@@ -21,7 +21,6 @@ from ablate import processes
 from ablate.errors import InputError
 from ablate.launch.worker import work
 from ablate.planning.job import Job
-from ablate.run_ids import ingredients
 from ablate.tasks import row_cache
 from ablate.tasks.dataset import load_dataset
 from ablate.train.preflight import preflight
@@ -70,8 +69,9 @@ def _check(job: Job) -> dict[str, Any]:
     try:
         dataset = load_dataset(job.config)
         # Hash the code now, while the files still match the imported code that the workers will run.
-        ingredients.of_run(job.config, job.model.fingerprint, dataset, job.code_aliases)
-        memory, notes = preflight(job.config, Path(job.model.folder), dataset)
+        job.ingredients(dataset)
+        is_untested = job.needs_weights and not job.model.lab_name
+        memory, notes = preflight(job.config, Path(job.model.folder), dataset, compare_model=is_untested)
         return {"memory": memory, "notes": notes}
     except InputError as error:
         return {"error": str(error), "keys": error.keys}

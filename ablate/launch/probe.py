@@ -9,7 +9,7 @@ from ablate.launch.local import LocalLauncher
 from ablate.planning.estimates import Pace, pace_of
 from ablate.planning.job import Job
 from ablate.planning.plan import Plan
-from ablate.run_ids import ingredients
+from ablate.run_ids.history import History
 
 PROBE_STEPS = 2
 
@@ -17,13 +17,8 @@ PROBE_STEPS = 2
 def time_steps(plan: Plan, job: Job) -> Pace:
     probe_settings = {"steps": PROBE_STEPS, "checkpoint_every": None, "keep_optimizer": False, "checkpoint_dir": None}
     config = job.config.model_copy(update={"train": job.config.train.model_copy(update=probe_settings)})
-    run_ingredients = ingredients.of_run(
-        config, job.model.fingerprint, plan.setups[job.run_id].dataset, job.code_aliases
-    )
     with tempfile.TemporaryDirectory(prefix="ablate-") as scratch, closing(LocalLauncher()) as launcher:
-        job = job.model_copy(
-            update={"run_id": ingredients.run_id(run_ingredients, job.seed), "config": config, "out": scratch}
-        )
+        job = job.replanned(plan.setups[job.run_id].dataset, History(None), config=config, out=scratch)
         launcher.check(job)
         list(launcher.run([job], math.inf))
         if (pace := pace_of(job.folder())) is None:

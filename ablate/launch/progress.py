@@ -10,12 +10,14 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from ablate.launch.stalls import stall_of
 from ablate.records.manifest import Manifest, run_label
 from ablate.records.run_folder import RunFolder
 from ablate.spec.spec import TRIAL_SEEDS
 from ablate.terminal import printable
 
 QUIET_SECONDS = 30
+STALL_CHECK_SECONDS = 5
 
 
 class Progress:
@@ -27,7 +29,8 @@ class Progress:
         self._metric = "validation/accuracy" if manifest.seeds[0] >= TRIAL_SEEDS else "eval/accuracy"
         self._out = out
         self._ended: set[str] = set()
-        self._start = self._last_line = time.monotonic()
+        self._stalled: dict[str, str] = {}
+        self._start = self._last_line = self._last_stall_check = time.monotonic()
         self._console = Console(stderr=True, soft_wrap=True)
         self._live = Live(console=self._console, transient=True, auto_refresh=False, redirect_stdout=False)
         if self._console.is_terminal:
@@ -47,7 +50,12 @@ class Progress:
             time_left = (
                 f"{timedelta(seconds=round((time.monotonic() - self._start) * (total - steps_done) / steps_done))} left"
             )
+        self._check_for_stalls(list(steps))
+        if self._stalled:
+            time_left = f"{len(self._stalled)} stalled"
         if ended:
+            for message in (RunFolder(self._out, ended).read("provenance") or {}).get("damaged_checkpoints", ()):
+                self._print_line(printable(f"{self._labels[ended]}: {message} The run started from an earlier step."))
             self._print_line(f"{count} {self._labels[ended]}: {self._outcome_text(ended)} ({time_left})")
         if self._console.is_terminal:
             lines = [f"  {self._labels[run_id]}: step {step}/{self._steps[run_id]}" for run_id, step in steps.items()]
@@ -61,6 +69,14 @@ class Progress:
 
     def close(self) -> None:
         self._live.stop()
+
+    def _check_for_stalls(self, running: Sequence[str]) -> None:
+        self._stalled = {run_id: self._stalled[run_id] for run_id in running if run_id in self._stalled}
+        if time.monotonic() - self._last_stall_check > STALL_CHECK_SECONDS:
+            stalled = {run_id: stall for run_id in running if (stall := stall_of(RunFolder(self._out, run_id)))}
+            for run_id in stalled.keys() - self._stalled.keys():
+                self._print_line(f"{self._labels[run_id]}: stalled, {stalled[run_id]}.")
+            self._stalled, self._last_stall_check = stalled, time.monotonic()
 
     def _outcome_text(self, run_id: str) -> str:
         folder = RunFolder(self._out, run_id)

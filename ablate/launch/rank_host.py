@@ -33,7 +33,7 @@ class RankHost:
         return int(self._listener.getsockname()[1])
 
     def start(
-        self, job: Job, rendezvous: dict[str, Any], data: dict[str, bytes], provenance: dict[str, Any] | None
+        self, job: Job, rendezvous: dict[str, Any] | None, data: dict[str, bytes], provenance: dict[str, Any] | None
     ) -> None:
         copies = {}
         for index, (path, content) in enumerate(data.items()):
@@ -50,7 +50,8 @@ class RankHost:
         listeners = [self._listener.fileno()] if self._listener else []
         with self._folder.log.open("a") as log:
             self._process = processes.start_module("ablate.launch.worker", stderr=log, pass_fds=listeners)
-        request = {"job": job.model_dump(mode="json"), "place": {**rendezvous, "listener": next(iter(listeners), None)}}
+        place = rendezvous and {**rendezvous, "listener": next(iter(listeners), None)}
+        request = {"job": job.model_dump(mode="json"), "place": place}
         assert self._process.stdin
         self._process.stdin.write(json.dumps(request).encode() + b"\n")
 

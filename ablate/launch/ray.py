@@ -150,14 +150,16 @@ class RayLauncher:
         return hosts, addresses[first_node]
 
     def _attempt(self, job: Job, folder: RunFolder, hosts: list[Any], address: str) -> Outcome:
-        rendezvous = {"host": address, "port": self._get(hosts[0].listen.remote(address))}
+        job, rendezvous = job.at_launch(), None
+        if job.config.needs_process_group:
+            rendezvous = {"host": address, "port": self._get(hosts[0].listen.remote(address))}
         data = job.config.data
         paths = [path for source in (data.train, data.validation, *data.eval) if source for path in source.paths]
         contents = ray.put({path: Path(path).read_bytes() for path in paths if os.path.isfile(path)})
         earlier_provenance = folder.read("provenance")
         self._get(
             [
-                host.start.remote(job, {**rendezvous, "rank": n}, contents, earlier_provenance)
+                host.start.remote(job, rendezvous and {**rendezvous, "rank": n}, contents, earlier_provenance)
                 for n, host in enumerate(hosts)
             ]
         )

@@ -7,23 +7,25 @@ import socket
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 
-from ablate import processes
+from ablate import processes, users_code
 from ablate.config import DataConfig
+from ablate.digests import short_hash
+from ablate.errors import InputError
+from ablate.launch import stalls
 from ablate.launch.provenance import provenance
 from ablate.planning.job import Job
 from ablate.records import files
-from ablate.records.checkpoints import step_of
+from ablate.records.checkpoints import damage_in, step_of
 from ablate.records.environment import environment_changes
 from ablate.records.run_folder import RESULTS, FollowerFolder, Outcome, RunFolder
-from ablate.run_ids import ingredients
+from ablate.run_ids import history, ingredients
 from ablate.spec import model_source
 from ablate.tasks.dataset import load_dataset
 from ablate.train import distributed
@@ -35,16 +37,20 @@ from ablate.train.run import train
 def work(job: Job, gpus: list[str]) -> None:
     """Execute the run on this machine. If one rank fails, the others are killed."""
     folder = job.folder()
-    with folder.claim(), socket.create_server(("127.0.0.1", 0)) as listener:
+    with folder.claim(), ExitStack() as stack:
         if not job.rerun and folder.outcome().status in RESULTS:
             return  # Another command finished this run while we waited for its lock.
+        job, ranks, rendezvous = job.at_launch(), {}, None
         folder.reopen()
-        ranks = {}
+        stalls.register(folder)
+        listener = (
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) if job.config.needs_process_group else None
+        )
         for rank in range(job.config.train.ranks):
             os.environ["CUDA_VISIBLE_DEVICES"] = gpus[rank] if gpus else ""
-            rendezvous = Rendezvous(
-                rank, "127.0.0.1", listener.getsockname()[1], listener.fileno() if rank == 0 else None
-            )
+            if listener:
+                descriptor = listener.fileno() if rank == 0 else None
+                rendezvous = Rendezvous(rank, "127.0.0.1", listener.getsockname()[1], descriptor)
             ranks[processes.fork(partial(run_rank, job, rendezvous))] = rank
         while ranks:
             pid, status = os.wait()
@@ -61,14 +67,14 @@ def work(job: Job, gpus: list[str]) -> None:
             job.drop_checkpoints()
 
 
-def run_rank(job: Job, rendezvous: Rendezvous) -> None:
+def run_rank(job: Job, rendezvous: Rendezvous | None) -> None:
     """Execute one rank of a run. The run's folder must already have been reopened."""
     folder = job.folder()
     with folder.log.open("a") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
     try:
-        world = distributed.join(job.config, rendezvous) if distributed.needs_process_group(job.config) else World()
+        world = distributed.join(job.config, rendezvous) if rendezvous else World()
         with job.claim_checkpoints() if world.is_main else nullcontext():
             outcome = _run(job, folder if world.is_main else FollowerFolder(Path(job.out), job.run_id), world)
         world.gather(None)
@@ -76,7 +82,10 @@ def run_rank(job: Job, rendezvous: Rendezvous) -> None:
             folder.end(outcome)
     except BaseException as error:  # Errors from distributed checkpointing do not derive from `Exception`.
         if folder.outcome().status == "pending":  # The first rank to fail records the root cause.
-            folder.end(Outcome("failed", traceback.format_exception_only(error)[-1].strip().rpartition("\n")[2]))
+            reason = traceback.format_exception_only(error)[-1].strip().rpartition("\n")[2]
+            folder.end(
+                Outcome("failed", str(error) if isinstance(error, InputError) else reason + users_code.place_of(error))
+            )
         raise
     finally:
         sys.stdout.flush()
@@ -85,15 +94,15 @@ def run_rank(job: Job, rendezvous: Rendezvous) -> None:
 def _run(job: Job, folder: RunFolder, world: World) -> Outcome:
     config, model = job.config, model_source.fetch(job.model, weights=job.needs_weights)
     dataset = load_dataset(config.model_copy(update={"data": _with_local_paths(config.data, job.copies or {})}))
-    run_ingredients = ingredients.of_run(config, model.fingerprint, dataset, job.code_aliases)
-    if job.rescoring:
-        run_ingredients["rescoring"] = job.rescoring.model_dump()
-    if ingredients.run_id(run_ingredients, job.seed) != job.run_id:
+    if short_hash(job.model_copy(update={"model": model}).ingredients(dataset)) != short_hash(
+        history.essentials(job.hashed)
+    ):
         raise RuntimeError(
             "the model, the data, or a trick's or reward's code changed after the sweep started. Run it again."
         )
-    checkpoint = world.gather(_prepare_folder(job, folder, run_ingredients) if world.is_main else None)[0]
+    checkpoint = world.gather(_prepare_folder(job, folder) if world.is_main else None)[0]
     model_folder = Path(model.folder)
+    record_files = partial(_record_files, job, history.file_readers(config, job.hashed), world, {})
     if job.rescoring:
         source, rescoring = RunFolder(Path(job.out), job.rescoring.source), job.rescoring
         rescore(
@@ -106,17 +115,35 @@ def _run(job: Job, folder: RunFolder, world: World) -> Outcome:
             world,
             regrade=rescoring.regrade,
         )
-        return source.outcome()
-    return train(config, job.seed, model_folder, dataset, folder, world, job.checkpoints(job.run_id), checkpoint)
+        outcome = source.outcome()
+    else:
+        checkpoints = job.checkpoints(job.run_id)
+        outcome = train(config, job.seed, model_folder, dataset, folder, world, checkpoints, checkpoint, record_files)
+    record_files()
+    return outcome
 
 
-def _prepare_folder(job: Job, folder: RunFolder, run_ingredients: dict[str, Any]) -> Path | None:
+def _record_files(job: Job, readers: list[history.FileReader], world: World, recorded: history.Digests) -> None:
+    """Add to opened.json the files that the user's code has read on any rank. `recorded` holds those so far."""
+    digests: history.Digests = {}
+    for reader in readers:
+        readings = set().union(*world.gather(users_code.READINGS[reader.identity]))
+        if files_read := history.check_readings(reader, readings, job.expected_files.get(reader.key, {})):
+            digests[reader.key] = digests.get(reader.key, {}) | files_read
+    if world.is_main and digests != recorded:
+        recorded.update(digests)
+        # The steps before a resume may have read other files.
+        known = {key: job.expected_files.get(key, {}) | files_read for key, files_read in digests.items()}
+        in_id = {key: list(paths) for key, paths in job.hashed.get("inputs", {}).items()}
+        job.folder().write("opened", {"files": known, "in_id": in_id})
+
+
+def _prepare_folder(job: Job, folder: RunFolder) -> Path | None:
     """Prepare the run's folder, and return the checkpoint to resume from, if there is one."""
-    config, checkpoint = job.config, None
+    config = job.config
     if job.rerun and (checkpoints := job.checkpoints(job.run_id)):
         checkpoints.prune(0)
-    if not job.rerun:
-        checkpoint = max(_usable_checkpoints(job, run_ingredients), key=step_of, default=None)
+    checkpoint, damage = (None, []) if job.rerun else _latest_whole_checkpoint(job)
     new_provenance = provenance(
         torch.cuda.get_device_name() if config.train.device == "cuda" else None, config.rollout.engine
     )
@@ -124,7 +151,8 @@ def _prepare_folder(job: Job, folder: RunFolder, run_ingredients: dict[str, Any]
     if last_provenance and config.is_bit_exact() and not environment_changes(last_provenance, new_provenance):
         # Repeated steps will produce the same metrics, so the copy in MLflow stays valid.
         new_provenance |= {"attempt": last_provenance["attempt"], "started": last_provenance["started"]}
-    print(f"Starting from {checkpoint or 'step 0'}.", flush=True)
+    print(*damage, f"Starting from {checkpoint or 'step 0'}.", sep="\n", flush=True)
+    new_provenance |= {"damaged_checkpoints": damage} if damage else {}
     if checkpoint:
         checkpoint_provenance = files.read_json(checkpoint / "provenance.json") or {}
         new_provenance |= {
@@ -134,18 +162,31 @@ def _prepare_folder(job: Job, folder: RunFolder, run_ingredients: dict[str, Any]
     folder.clear()
     folder.write("provenance", new_provenance)
     record = job.model_dump(mode="json", include={"seed", "config", "code_aliases"})
-    folder.write("config", {"id": job.run_id, **record, "hashed": run_ingredients})
+    folder.write("config", {"id": job.run_id, **record, "hashed": job.hashed})
     return checkpoint
 
 
-def _usable_checkpoints(job: Job, run_ingredients: dict[str, Any]) -> Iterator[Path]:
+def _latest_whole_checkpoint(job: Job) -> tuple[Path | None, list[str]]:
+    """Also returns a message for each later checkpoint that is damaged. This run's damaged ones are deleted."""
+    own = job.checkpoints(job.run_id)
+    messages: list[str] = []
+    for checkpoint in sorted(_usable_checkpoints(job), key=step_of, reverse=True):
+        if not (damage := damage_in(checkpoint)):
+            return checkpoint, messages
+        messages.append(f"The checkpoint {checkpoint} is damaged: {damage}.")
+        if own and checkpoint in own.complete():
+            own.delete(checkpoint)
+    return None, messages
+
+
+def _usable_checkpoints(job: Job) -> Iterator[Path]:
     """Yield this run's checkpoints, and the final checkpoint of each shorter run with the same settings.
 
     A shorter run's other checkpoints are not used, because it may delete them at any moment.
     """
     if checkpoints := job.checkpoints(job.run_id):
         yield from checkpoints.complete()
-    for steps, run_id in ingredients.shorter_runs(job.config, run_ingredients, job.seed):
+    for steps, run_id in ingredients.shorter_runs(job.config, job.hashed, job.seed):
         if shorter := job.checkpoints(run_id):
             yield from (checkpoint for checkpoint in shorter.complete() if step_of(checkpoint) == steps)
 
@@ -164,7 +205,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     request = json.loads(sys.stdin.readline())
     try:
-        run_rank(Job.model_validate(request["job"]), Rendezvous(**request["place"]))
+        run_rank(Job.model_validate(request["job"]), request["place"] and Rendezvous(**request["place"]))
     except BaseException:
         traceback.print_exc()
         os._exit(1)

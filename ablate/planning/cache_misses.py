@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ablate.planning.plan import Plan
-from ablate.records.manifest import FILE, Cell, cell_label, label_in, stored_manifests
-from ablate.records.run_folder import RESULTS, RunFolder
+from ablate.records.manifest import FILE, Cell, cell_label, label_in, run_label, stored_manifests
+from ablate.records.run_folder import RESULTS, RunFolder, stored_ids
 from ablate.run_ids.changes import changed_ingredients
 
 
@@ -46,3 +46,13 @@ def cache_misses(plan: Plan, out: Path) -> list[CacheMiss]:
 
 def _is_cached(out: Path, run_id: str) -> bool:
     return RunFolder(out, run_id).outcome().status in RESULTS
+
+
+def void_runs(plan: Plan, out: Path) -> list[str]:
+    """A line for each run whose stored result is damaged, or is waiting to be replaced by `--rerun`."""
+    stored = stored_ids(out)
+    return [
+        f"{run_label(variant, seed)} (run {run_id}) is not cached. {reason}"
+        for variant, seed, run_id in plan.manifest.runs()
+        if run_id in stored and (reason := RunFolder(out, run_id).void_reason())
+    ]

@@ -1,6 +1,5 @@
 """Estimates a sweep's memory, disk and time from the model's config.json and the timings of earlier runs."""
 
-import json
 import os
 import shutil
 from collections.abc import Callable
@@ -8,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from ablate import machine
+from ablate import machine, model_traits
 from ablate.config import RunConfig, TrainConfig
-from ablate.errors import InputError
 from ablate.planning.job import Job
 from ablate.planning.plan import Plan
 from ablate.records.run_folder import RESULTS, RunFolder, stored_ids
@@ -82,11 +80,8 @@ def estimate(plan: Plan, out: Path, *, gpu_gib: float | None = None, probe: Prob
 
 def size_of(folder: Path) -> Size:
     """Estimate the model's size, assuming a Llama-like decoder. This is close enough for other architectures."""
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-        config = config.get("text_config", config)
-    except (ValueError, AttributeError):
-        raise InputError(f"{folder / 'config.json'} is not a JSON object.") from None
+    config = model_traits.read(folder, "config.json")
+    config = config.get("text_config") or config
 
     def first(*names: str, default: int = 0) -> int:
         return next((config[name] for name in names if type(config.get(name)) is int), default)

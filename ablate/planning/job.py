@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 
@@ -10,7 +11,10 @@ from ablate.records import files
 from ablate.records.checkpoints import Checkpoints
 from ablate.records.code_aliases import CodeAlias
 from ablate.records.run_folder import RunFolder
+from ablate.run_ids import ingredients
+from ablate.run_ids.history import Digests, History
 from ablate.spec.model_source import ModelSource
+from ablate.tasks.dataset import Dataset
 from ablate.values import Value
 
 
@@ -29,6 +33,9 @@ class Job(Value):
     seed: int
     config: RunConfig
     model: ModelSource
+    hashed: dict[str, Any]
+    """The ingredients of the run's id."""
+    expected_files: Digests = Field(default={})
     code_aliases: list[CodeAlias] = Field(default=[])
     out: str = ""
     rerun: bool = False
@@ -39,6 +46,23 @@ class Job(Value):
     @property
     def needs_weights(self) -> bool:
         return not (self.rescoring and self.rescoring.regrade)
+
+    def replanned(self, dataset: Dataset, history: History, **changes: Any) -> "Job":
+        """A copy with these changes, and with the id that its files and code give it now."""
+        job = self.model_copy(update=changes)
+        hashed = history.complete(job.config, job.ingredients(dataset))
+        return job.model_copy(update={"hashed": hashed, "run_id": ingredients.run_id(hashed, job.seed)})
+
+    def ingredients(self, dataset: Dataset) -> dict[str, Any]:
+        rescoring = {"rescoring": self.rescoring.model_dump()} if self.rescoring else {}
+        return ingredients.of_run(self.config, self.model, dataset, self.code_aliases) | rescoring
+
+    def at_launch(self) -> "Job":
+        """A copy that knows what the store says now. Call this with the run's folder claimed."""
+        expected = History(Path(self.out)).expected(self.config, self.hashed)
+        return self.model_copy(
+            update={"rerun": self.rerun or self.folder().is_superseded(), "expected_files": expected}
+        )
 
     def folder(self) -> RunFolder:
         return RunFolder(Path(self.out), self.run_id)

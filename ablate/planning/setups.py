@@ -1,9 +1,10 @@
 """The resolved setup of one arm in one cell: its merged config, its model and its data."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+from ablate import model_traits
 from ablate.config import RunConfig
 from ablate.config.rewards import FunctionReward
 from ablate.errors import InputError, Origin
@@ -11,7 +12,7 @@ from ablate.planning.job import Job
 from ablate.records.code_aliases import CodeAlias
 from ablate.records.manifest import Cell, Difference, flatten
 from ablate.run_ids import ingredients
-from ablate.run_ids.code import stored_aliases
+from ablate.run_ids.history import History
 from ablate.spec import model_source
 from ablate.spec.merge import Draft, finish, stack
 from ablate.spec.model_source import ModelSource
@@ -33,7 +34,14 @@ class Setup:
 
     def job(self, seed: int) -> Job:
         run_id = ingredients.run_id(self.ingredients, seed)
-        return Job(run_id=run_id, seed=seed, config=self.config, model=self.model, code_aliases=self.code_aliases)
+        return Job(
+            run_id=run_id,
+            seed=seed,
+            config=self.config,
+            model=self.model,
+            code_aliases=self.code_aliases,
+            hashed=self.ingredients,
+        )
 
 
 class SetupBuilder:
@@ -42,6 +50,7 @@ class SetupBuilder:
     def __init__(self, spec: Spec, has_gpus: bool) -> None:
         self._spec = spec
         self._has_gpus = has_gpus
+        self.history = History(spec.out)
         self._models: dict[tuple[str, str | None], ModelSource] = {}
         self._datasets: dict[str, Dataset] = {}
 
@@ -57,22 +66,23 @@ class SetupBuilder:
         config = finish(draft, baseline, self._has_gpus, spec.base.known)
         model, dataset = self._model(config, draft), self._dataset(config, draft)
         rewards = (*config.rewards, *config.eval.rewards)
-        aliases = (
-            self.code_aliases if config.plugins or any(isinstance(reward, FunctionReward) for reward in rewards) else []
+        aliases = (  # Finding them parses the code of every stored run.
+            self.history.code_aliases
+            if config.plugins or any(isinstance(reward, FunctionReward) for reward in rewards)
+            else []
         )
-        run_ingredients = ingredients.of_run(config, model.fingerprint, dataset, aliases)
+        run_ingredients = self.history.complete(config, ingredients.of_run(config, model, dataset, aliases))
         return Setup(arm, cell, draft, config, model, dataset, aliases, run_ingredients)
-
-    @cached_property
-    def code_aliases(self) -> list[CodeAlias]:
-        """Computed only when user code is involved, because finding the aliases reads every stored run."""
-        return stored_aliases(self._spec.out) if self._spec.out else []
 
     def _model(self, config: RunConfig, draft: Draft) -> ModelSource:
         key = (config.model.path, config.model.revision)
         if key not in self._models:
             try:
                 self._models[key] = model_source.locate(*key)
+                if method := model_traits.quantisation(Path(self._models[key].folder)):
+                    raise InputError(
+                        f"{key[0]} is quantised with {method}, and cannot be trained. Use its bf16 or fp32 checkpoint."
+                    )
             except InputError as error:
                 raise error.at(draft.origin("model.path", "model.revision")) from None
         return self._models[key]

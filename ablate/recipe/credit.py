@@ -45,7 +45,7 @@ def accepted_responses(table: SlotTable, inputs: Inputs) -> Tensor:
 
 def advantages(table: SlotTable, inputs: Inputs) -> Tensor:
     inputs = with_token_rewards(table, inputs)
-    inputs = inputs.replace(counted=inputs.groups >= 0)
+    inputs = inputs.replace(counted=inputs.mask.any(1))
     for token_mask in table.of(slots.TokenMask):
         inputs = inputs.replace(counted=inputs.counted & call_trick(token_mask.counted, inputs, like=inputs.rewards))
     result = inputs.to_go

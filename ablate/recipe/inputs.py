@@ -53,7 +53,7 @@ class Inputs:
     lengths: Tensor
     """[B]: the number of generated tokens. Defaults to the number of tokens in the mask."""
     counted: Tensor
-    """[B] bool: the responses that count in means and standard deviations."""
+    """[B] bool: the responses that count in means and standard deviations. One with no tokens never does."""
     max_tokens: int
     state: dict[str, dict[str, float]]
     """The state of each trick, keyed by the trick's name."""

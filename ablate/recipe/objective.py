@@ -50,10 +50,8 @@ def loss(table: SlotTable, inputs: Inputs, token_weights: Tensor | None) -> Tens
         trick.name: EVERY_TOKEN + 1 + index for index, trick in enumerate(table.of(slots.SelectivePenalty))
     }
     for trick in table.of(slots.TokenPenalty):
-        penalty, penalty_weights = (
-            call_trick(trick.penalty, inputs, like=active),
-            layers[..., penalty_layers.get(trick.name, EVERY_TOKEN)],
-        )
+        penalty_weights = layers[..., penalty_layers.get(trick.name, EVERY_TOKEN)]
+        penalty = call_trick(trick.penalty, inputs, like=penalty_weights != 0)
         table.note(
             trick.metric, (penalty != 0) & (penalty_weights != 0) & penalty.requires_grad, layers[..., EVERY_TOKEN] != 0
         )

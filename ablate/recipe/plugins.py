@@ -4,10 +4,10 @@ import ast
 import builtins
 import hashlib
 import importlib
+import importlib.util
 import linecache
 import os
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ablate import users_code
 from ablate.errors import InputError
 from ablate.text_files import read_text
 from ablate.values import Value
@@ -36,6 +37,21 @@ class Plugin(Value):
     def __str__(self) -> str:
         return f"{self.module}.py" if self.sources else self.module
 
+    @property
+    def identity(self) -> str:
+        return self.model_dump_json()
+
+    def root(self) -> Path:
+        """The folder of the file, or the folder that holds the module's top package."""
+        if self.sources:
+            return Path(self.folder or "").absolute()
+        spec = importlib.util.find_spec(self.module.partition(".")[0])
+        return Path(next(iter(spec.submodule_search_locations or [spec.origin or ""])) if spec else "").parent
+
+    def watcher(self) -> users_code.Watcher:
+        stored_files = tuple(f"{name}.py" for name in self.sources or ())
+        return users_code.Watcher(self.root(), "" if self.sources else self.module.partition(".")[0], stored_files)
+
     def load(self) -> ModuleType:
         with _load_errors(self), redirect_stdout(sys.stderr):  # Stdout may be reserved for JSON output.
             if self.sources:
@@ -43,7 +59,7 @@ class Plugin(Value):
             return importlib.import_module(self.module)
 
 
-def from_file(path: Path) -> Plugin:
+def from_file(path: Path, *, allow_folders: bool = False) -> Plugin:
     if path.suffix != ".py":
         raise InputError(f"a plug-in must be a .py file, but {path.name} is not.")
     sources: dict[str, str] = {}
@@ -55,7 +71,7 @@ def from_file(path: Path) -> Plugin:
         for module in imported:
             if os.path.isfile(path.with_name(f"{module}.py")):
                 queue += [] if module in queue else [module]
-            elif module not in TRAINERS and any(path.with_name(module).glob("*.py")):
+            elif not allow_folders and module not in TRAINERS and any(path.with_name(module).glob("*.py")):
                 raise InputError(
                     f"the plug-in {path.name} imports the sibling folder {module}, "
                     "but the run cache cannot detect edits in a folder. "
@@ -104,10 +120,11 @@ def _execute(name: str, sources: dict[str, str], folder: str) -> ModuleType:
     if hashed_name in sys.modules:
         return sys.modules[hashed_name]
 
-    def import_sibling(target: str, *arguments: Any, **keywords: Any) -> ModuleType:
-        if target in sources and target != name:
+    def import_sibling(target: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        if target in sources and target != name and level <= 1:
             return _execute(target, sources, folder)
-        return builtins.__import__(target, *arguments, **keywords)
+        scope = {"__package__": _package_for(Path(folder), level)} if level else globals
+        return builtins.__import__(target, scope, locals, fromlist, level)
 
     module = sys.modules[hashed_name] = ModuleType(hashed_name)
     vars(module)["__builtins__"] = {**vars(builtins), "__import__": import_sibling}
@@ -122,13 +139,31 @@ def _execute(name: str, sources: dict[str, str], folder: str) -> ModuleType:
     return module
 
 
+def top_package(folder: Path) -> Path:
+    """The outermost package that contains the folder, or else the folder itself."""
+    while (folder.parent / "__init__.py").is_file() and folder.parent != folder:
+        folder = folder.parent
+    return folder
+
+
+def _package_for(folder: Path, level: int) -> str:
+    """A name under which `folder` can be imported as a package, for a relative import of `level` dots."""
+    top = top_package([folder, *folder.parents][level - 1])
+    name = "ablate_package_" + hashlib.sha256(bytes(top)).hexdigest()[:16]
+    if name not in sys.modules:
+        sys.modules[name] = ModuleType(name)
+        sys.modules[name].__path__ = [str(top)]
+        if (init := top / "__init__.py").is_file():
+            vars(sys.modules[name]).update(__package__=name, __file__=str(init))
+            exec(compile(init.read_bytes(), init, "exec", dont_inherit=True), vars(sys.modules[name]))
+    return ".".join([name, *folder.relative_to(top).parts])
+
+
 @contextmanager
 def _load_errors(plugin: Plugin) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        plugin_files = [f"{name}.py" for name in plugin.sources or ()]
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in plugin_files]
-        place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        place = users_code.place_of(error)
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"the plug-in {plugin} cannot be loaded: {type(error).__name__}: {cause}{place}") from None

@@ -4,11 +4,13 @@ import importlib
 import inspect
 import pkgutil
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from functools import cache
 from types import ModuleType
 from typing import Any
 
+from ablate import users_code
 from ablate.errors import InputError, unknown
 from ablate.recipe.plugins import Plugin, installed
 from ablate.recipe.recipe import Recipe
@@ -76,7 +78,12 @@ class Catalogue:
         return [self.parse(item) for item in self.recipes[name]]
 
     def add(self, plugin: Plugin) -> None:
-        module, known = plugin.load(), set(self.tricks)
+        watcher, known = plugin.watcher(), set(self.tricks)
+        with (
+            watcher.watching() if plugin.sources else nullcontext()
+        ):  # An installed package is followed by its imports.
+            module = plugin.load()
+        users_code.READINGS[plugin.identity] |= watcher.take()
         try:
             if not self._register(module):
                 raise InputError(
@@ -134,6 +141,23 @@ def _check_trick_class(trick_class: type[Trick]) -> None:
     unset = [attribute for attribute in trick_class.__class_vars__ if not hasattr(trick_class, attribute)]
     if inspect.isabstract(trick_class) or unset:
         raise InputError(f"{name} must define {', '.join(sorted([*trick_class.__abstractmethods__, *unset]))}.")
+    for base in (base for base in trick_class.__mro__ if base.__module__ in (Trick.__module__, slots_of.__module__)):
+        for method_name, declared in vars(base).items():
+            if inspect.isfunction(declared) and not method_name.startswith("_"):
+                _check_signature(trick_class, declared)
+
+
+def _check_signature(trick_class: type[Trick], declared: Callable[..., Any]) -> None:
+    method, names = inspect.getattr_static(trick_class, declared.__name__), list(inspect.signature(declared).parameters)
+    try:
+        if inspect.isfunction(method) and method is not declared:
+            inspect.signature(method).bind(*names)
+    except TypeError:
+        actual = ", ".join(inspect.signature(method).parameters)
+        raise InputError(
+            f"{trick_class.name}.{declared.__name__} takes ({actual}), but must take ({', '.join(names)})"
+            f"{users_code.definition_of(method)}."
+        ) from None
 
 
 @cache

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Set
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ablate.errors import InputError, unknown
-from ablate.recipe import slots
+from ablate.recipe import finiteness, slots
 from ablate.recipe.inputs import KEYWORDS, ON_REQUEST, Inputs, MissingInputError
 from ablate.recipe.tally import Tally
 from ablate.recipe.trick import Trick
+from ablate.users_code import definition_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,33 +35,45 @@ class SlotTable:
 
 
 def call_trick(method: Callable[..., Tensor], *arguments: Any, like: Tensor) -> Tensor:
-    """Call a trick's method and check that it returns a tensor with the shape of `like`.
+    """Call a trick's method and check that it returns a finite tensor with the shape of `like`.
 
-    Where [B, T] is expected, a [B] or [B, 1] result is broadcast.
+    Where [B, T] is expected, a [B] or [B, 1] result is broadcast. If `like` is a mask, only its tokens must be finite.
+    The last argument is the `Inputs`.
     """
-    name = getattr(method, "__self__").name  # noqa: B009 (A bound method's type does not say that it is one.)
-    versions = _tensor_versions(arguments)
+    trick, (*others, inputs) = getattr(method, "__self__"), arguments  # noqa: B009 (Its type does not say that it is bound.)
+    label, versions = f"{trick.name}.{method.__name__}", _tensor_versions(arguments)
+    noted: dict[str, Tensor] = {}
+
+    def note(name: str, values: Tensor, where: Tensor | None = None) -> None:
+        noted[name] = values if where is None else values[where]
+        inputs.note(name, values, where)
+
     try:
-        result = method(*arguments)
+        result = method(*others, inputs.replace(note=note))
     except MissingInputError as missing:
         in_sweeps = "must list it in `needs`" if missing.name in ON_REQUEST else "does not get it in this slot"
         raise InputError(
-            f"{name} needs `{missing.name}`. Pass it as a keyword. In a sweep, a trick {in_sweeps}."
+            f"{trick.name} needs `{missing.name}`. Pass it as a keyword. In a sweep, a trick {in_sweeps}."
         ) from None
     if _tensor_versions(arguments) != versions:
         raise InputError(
-            f"{name}.{method.__name__} changed an input in place, but other tricks read the same tensor. "
-            "Clone it first."
+            f"{label} changed an input in place, but other tricks read the same tensor. "
+            f"Clone it first{definition_of(method)}."
         )
-    shape = getattr(result, "shape", None)
-    if shape == like.shape:
-        return result
-    if like.ndim == 2 and shape in ((len(like),), (len(like), 1)):
-        return result.reshape(len(like), 1).expand(like.shape)
-    returned = type(result).__name__ if shape is None else f"shape {list(shape)}"
-    raise InputError(
-        f"{name}.{method.__name__} must return a tensor of shape {list(like.shape)}, but returned {returned}."
-    )
+    shape = result.shape if hasattr(result, "isfinite") else None
+    if shape != like.shape and like.ndim == 2 and shape in ((len(like),), (len(like), 1)):
+        result = result.reshape(len(like), 1).expand(like.shape)
+    elif shape != like.shape:
+        returned = type(result).__name__ if shape is None else f"shape {list(shape)}"
+        raise InputError(
+            f"{label} must return a tensor of shape {list(like.shape)}, but returned {returned}{definition_of(method)}."
+        )
+    if fault := finiteness.own_fault(trick, result, noted, arguments, like):
+        raise finiteness.NotFiniteError(
+            f"the trick {label} {fault}, although its inputs were finite{definition_of(method)}. "
+            "Look for a division by zero, or a logarithm or root of zero."
+        )
+    return result
 
 
 def conflict(first: Trick, second: Trick) -> bool:

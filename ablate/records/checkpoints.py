@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ablate.records import files
+from ablate.records import files, integrity
+
+CHECKSUMS = "checksums.json"
 
 
 class Checkpoints:
@@ -25,17 +27,33 @@ class Checkpoints:
         self.partial.mkdir(parents=True)
         try:
             yield
+            integrity.seal(self.partial, CHECKSUMS)
             files.publish(self.partial, self._root / f"step-{step}")
         finally:
             shutil.rmtree(self.partial, ignore_errors=True)  # On a full disk, this frees room to record the failure.
         self.prune(keep)
 
     def prune(self, keep: int) -> None:
-        trash = self._root / ".trash"
+        shutil.rmtree(self._root / ".trash", ignore_errors=True)
         for old in self.complete()[: -keep or None]:
-            shutil.rmtree(trash, ignore_errors=True)
-            old.rename(trash)  # A half-deleted checkpoint must not look complete.
+            self.delete(old)
+
+    def delete(self, checkpoint: Path) -> None:
+        shutil.rmtree(trash := self._root / ".trash", ignore_errors=True)
+        checkpoint.rename(trash)  # A half-deleted checkpoint must not look complete.
         shutil.rmtree(trash, ignore_errors=True)
+
+
+def damage_in(checkpoint: Path) -> str | None:
+    if (damage := integrity.damage_in(checkpoint, CHECKSUMS)) or (checkpoint / CHECKSUMS).is_file():
+        return damage
+    try:
+        position = files.read_json(checkpoint / "position.json") or {}
+    except files.DamagedError:
+        position = {}
+    if position.get("step") != step_of(checkpoint):
+        return "position.json cannot be read"
+    return integrity.missing_steps(checkpoint / "metrics.jsonl", step_of(checkpoint))
 
 
 def step_of(checkpoint: Path) -> int:

@@ -18,6 +18,10 @@ from ablate.errors import InputError, Origin
 FORMAT_VERSION = 1
 
 
+class DamagedError(InputError):
+    """A record cannot be decoded."""
+
+
 def write_atomically(path: Path, content: str | bytes) -> None:
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -108,9 +112,9 @@ def _decode(
         content = _parse(raw)
         if content["format_version"] <= FORMAT_VERSION:
             return content
-        problem = f"this record has format version {content['format_version']}. Upgrade ablate to read it."
     except (ValueError, KeyError, TypeError):
-        problem = f"this record is damaged. {remedy}"
+        raise DamagedError(f"this record is damaged. {remedy}", Origin(str(path), line)) from None
+    problem = f"this record has format version {content['format_version']}. Upgrade ablate to read it."
     raise InputError(problem, Origin(str(path), line))
 
 

@@ -1,6 +1,7 @@
 """The names of the metrics that a run records. docs/records.md says what each one means."""
 
 from collections.abc import Mapping
+from typing import Any
 
 TRAINING = (
     "reward/raw",
@@ -48,3 +49,19 @@ def overlong_notes(first_metrics: Mapping[str, float], treatment: str) -> list[s
         for name, count in first_metrics.items()
         if name.startswith(OVERLONG)
     ]
+
+
+def reward_labels(config: Mapping[str, Any]) -> list[str]:
+    """The names of the training rewards in a stored config, as they appear in metrics."""
+    return [reward["name"] or reward.get("call", reward["kind"]) for reward in config["rewards"]]
+
+
+def relabelled(metrics: Mapping[str, float], old_labels: list[str], new_labels: list[str]) -> dict[str, float]:
+    """The metrics under the rewards' new names. A name is not in the run id, so it can change under a stored run."""
+    labels = dict(zip(old_labels, new_labels, strict=False))
+
+    def renamed(name: str) -> str:
+        section, *parts = name.split("/")
+        return "/".join([section, labels.get(parts[0], parts[0]), *parts[1:]]) if section == "rewards" else name
+
+    return {renamed(name): value for name, value in metrics.items()}

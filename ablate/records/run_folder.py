@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ablate.errors import InputError
-from ablate.records import files
+from ablate.records import files, integrity
 
 STORE = "store"
+WEIGHTS_RECORD = "ablate.json"
+DAMAGED = "Its stored result is damaged: {}. Restore its folder, or let `ablate run` train it again."
 Status = Literal["finished", "diverged", "starved", "failed", "pending"]
 Stream = Literal["metrics", "questions", "evaluations", "samples", "responses", "diagnostics"]
 RESULTS: tuple[Status, ...] = ("finished", "diverged", "starved")
@@ -33,6 +35,7 @@ class RunFolder:
         self.final_weights = self.path / "checkpoint" / "final"
         self.partial_weights = self.final_weights.with_name(".partial-final")
         self._lock = self.path / ".lock"
+        self._superseded = self.path / "superseded"
 
     def claim(self) -> AbstractContextManager[None]:
         """Lock the run, waiting until no other process is working on it."""
@@ -41,6 +44,13 @@ class RunFolder:
 
     def is_running(self) -> bool:
         return files.is_locked(self._lock)
+
+    def supersede(self) -> None:
+        """Make the run pending, and have it start from step 0. Its results stay on disk until it does."""
+        self._superseded.touch()
+
+    def is_superseded(self) -> bool:
+        return self._superseded.exists()
 
     def reopen(self) -> None:
         """Make the run pending again."""
@@ -54,6 +64,7 @@ class RunFolder:
             stream.unlink()
         for weights in (self.final_weights, self.partial_weights):
             shutil.rmtree(weights, ignore_errors=True)
+        self._superseded.unlink(missing_ok=True)
 
     def write(self, name: str, content: Mapping[str, Any]) -> None:
         files.write_json(self.path / f"{name}.json", content)
@@ -65,7 +76,7 @@ class RunFolder:
         files.append_lines(self.path / f"{stream}.jsonl", rows)
 
     def rows(self, stream: Stream, limit: int | None = None) -> list[dict[str, Any]]:
-        return files.read_lines(self.path / f"{stream}.jsonl", limit)
+        return [] if self.void_reason() else files.read_lines(self.path / f"{stream}.jsonl", limit)
 
     def record_step(self, step: int, metrics: Mapping[str, float]) -> None:
         self.append("metrics", [{"step": step, "time": time.time(), "metrics": dict(sorted(metrics.items()))}])
@@ -78,18 +89,53 @@ class RunFolder:
 
     def keep_weights(self) -> None:
         """Publish `partial_weights` as the run's final weights."""
-        files.write_json(self.partial_weights / "ablate.json", {"run": self.path.name})
+        integrity.seal(self.partial_weights, WEIGHTS_RECORD, run=self.path.name)
         files.publish(self.partial_weights, self.final_weights)
+
+    def check_weights(self) -> None:
+        """Raise an `InputError` unless the final weights are as the run left them."""
+        if self.outcome().status not in RESULTS or not self.final_weights.is_dir():
+            raise InputError(f"run {self.path.name} is {self.outcome().status}, and has no final weights.")
+        if damage := integrity.damage_in(self.final_weights, WEIGHTS_RECORD):
+            raise InputError(
+                f"the weights in {self.final_weights} are damaged: {damage}. Restore them, or delete {self.path} and "
+                "run the sweep again."
+            )
 
     def end(self, outcome: Outcome) -> None:
         # The streams must reach the disk before status.json says that they are complete.
         for stream in self.path.glob("*.jsonl"):
             files.flush(stream)
-        self.write("status", {"status": outcome.status, "reason": outcome.reason, "time": time.time()})
+        checksums = integrity.checksums(self.path, (*self.path.glob("*.jsonl"), self.path / "diagnostics.json"))
+        self.write("status", {**vars(outcome), "time": time.time(), "checksums": checksums})
 
     def outcome(self) -> Outcome:
-        content = self.read("status")
+        try:
+            content = self.read("status")
+        except files.DamagedError:
+            return Outcome("pending", DAMAGED.format("status.json cannot be read"))
+        if content and content["status"] not in RESULTS:
+            return Outcome(content["status"], content["reason"])
+        if self.is_superseded():
+            return Outcome("pending", "--rerun has not replaced it yet." if content else "")
+        if content and (damage := self._damage(content)):
+            return Outcome("pending", DAMAGED.format(damage))
         return Outcome(content["status"], content["reason"]) if content else Outcome("pending")
+
+    def void_reason(self) -> str:
+        """Why the result that the folder holds does not count, or an empty string."""
+        outcome = self.outcome()
+        return outcome.reason if outcome.status == "pending" else ""
+
+    def _damage(self, status: Mapping[str, Any]) -> str | None:
+        if (checksums := status.get("checksums")) is not None:
+            # Users may delete the large files of responses. The scores do not depend on them.
+            kept = [name for name in checksums if name == "metrics.jsonl" or (self.path / name).exists()]
+            return integrity.mismatch(self.path, {name: checksums[name] for name in kept})
+        if not (record := self.read("config")) or "rescoring" in record["hashed"]:
+            return None
+        last_step = record["config"]["train"]["steps"] if status["status"] == "finished" else None
+        return integrity.missing_steps(self.path / "metrics.jsonl", last_step)
 
 
 class FollowerFolder(RunFolder):

@@ -1,90 +1,141 @@
-"""User-defined reward functions, called with verl's or TRL's signature."""
+"""Loads and calls a user's reward function."""
 
 import asyncio
 import inspect
 import math
 import re
-import traceback
+import sys
+import time
+from collections import deque
 from collections.abc import Callable, Mapping
-from copy import deepcopy
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 from ablate.config.rewards import FunctionReward
 from ablate.errors import InputError
-from ablate.rewards.marks import Attempt, Mark, Scorer, failure, timeout
-from ablate.tables.table import inside
+from ablate.recipe.plugins import top_package
+from ablate.rewards import peer_arguments
+from ablate.rewards.marks import Attempt, Mark, Schedule, Scorer, failure, timeout
+from ablate.users_code import definition_of, place_of
 
 CONCURRENT_CALLS = 64
 MAX_EXTRAS = 20
-VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+RESPONSE_ARGUMENTS = {"solution_str", "solution_strs", "completions", "completion_ids"}
 SIGNATURE_HELP = (
     "It must have verl's signature, f(data_source, solution_str, ground_truth, extra_info), or TRL's, "
-    "f(prompts, completions, **columns)."
+    "f(prompts, completions, **columns), or return such a function."
 )
 
 
-def scorer(reward: FunctionReward) -> Scorer:
+def scorer(reward: FunctionReward, schedule: Schedule, heartbeat: Callable[[], None]) -> Scorer:
+    """`heartbeat` is called whenever one of several concurrent calls ends."""
+    caller = _Caller(*_load(reward), reward.seconds)
+    is_concurrent = caller.is_async and "solution_str" in caller.names
+    if reward.concurrency and not is_concurrent:
+        raise InputError("`concurrency` applies only to an async function that scores one response at a time.")
+    if is_concurrent:
+        batch_size = max(CONCURRENT_CALLS, 16 * (reward.concurrency or 0))
+        return Scorer(partial(caller.score_concurrently, reward.concurrency, heartbeat), batch_size)
+    if "solution_str" in caller.names:
+        return Scorer(caller.score_each)
+    if "solution_strs" in caller.names:
+        return Scorer(partial(caller.score_batch, peer_arguments.for_verl_batch, False), None)
+    return Scorer(partial(caller.score_batch, partial(peer_arguments.for_trl, schedule), True), None)
+
+
+def _load(reward: FunctionReward) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The function, and the sweep's arguments for it. A factory or a class takes those arguments itself."""
     assert reward.code
+    if reward.code.sources:  # Last on the path, so that the user's files cannot shadow a library.
+        sys.path += [str(reward.code.root()), str(top_package(reward.code.root()).parent)]
     function: Any = getattr(reward.code.load(), reward.call, None)
-    if not callable(function) or inspect.isclass(function):
+    if not callable(function):
         raise InputError(f"{reward.path} has no function {reward.call!r}.")
-    caller = _Caller(function, reward)
-    names = caller.names
-    if "solution_str" in names:
-        return Scorer(caller.score_each, CONCURRENT_CALLS if caller.is_async else 1)
-    if "solution_strs" in names:
-        return Scorer(partial(caller.score_batch, _verl_batch_arguments), None)
-    if "completions" in names or "completion_ids" in names:
-        return Scorer(partial(caller.score_batch, _trl_arguments), None)
-    raise InputError(f"{reward.call} takes ({', '.join(names)}). {SIGNATURE_HELP}")
+    signature = inspect.signature(function)
+    takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    if unknown_names := [name for name in reward.arguments if name not in signature.parameters and not takes_kwargs]:
+        raise InputError(f"{reward.call} has no argument {unknown_names[0]!r}{definition_of(function)}.")
+    if _scores_responses(function):
+        return function, reward.arguments
+    description = f"{reward.call} takes ({', '.join(signature.parameters)}){definition_of(function)}"
+    try:
+        product = function(**reward.arguments)
+    except (Exception, SystemExit) as error:
+        cause = f", and raised {type(error).__name__}: {error}{place_of(error)}" if place_of(error) else ""
+        raise InputError(f"{description}{cause}. {SIGNATURE_HELP}") from None
+    if not _scores_responses(product):
+        raise InputError(f"{description}. {SIGNATURE_HELP}")
+    return product, {}
+
+
+def _scores_responses(function: Any) -> bool:
+    is_function = callable(function) and not inspect.isclass(function)
+    return is_function and not RESPONSE_ARGUMENTS.isdisjoint(inspect.signature(function).parameters)
 
 
 class _Caller:
-    def __init__(self, function: Callable[..., Any], reward: FunctionReward) -> None:
+    def __init__(self, function: Callable[..., Any], arguments: dict[str, Any], seconds: float) -> None:
         self._function = function
-        self._reward = reward
+        self._arguments = arguments
+        self._seconds = seconds
         # One loop for the whole run, because async clients stay bound to their loop.
         self._loop = asyncio.new_event_loop()
         parameters = inspect.signature(function).parameters
         self.names = list(parameters)
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        if not self._takes_kwargs and (unknown_names := [name for name in reward.arguments if name not in parameters]):
-            raise InputError(f"{reward.call} has no argument {unknown_names[0]!r}.")
 
     def score_each(self, attempts: list[Attempt]) -> list[Mark]:
-        async def score_with_timeout(attempt: Attempt) -> Mark:
-            task = asyncio.ensure_future(self._call(_verl_arguments(attempt)))
-            if not (await asyncio.wait([task], timeout=self._reward.seconds))[0]:
-                task.cancel()
-                return timeout(self._reward.seconds)
-            return self._failure_mark(error) if (error := task.exception()) else _mark(task.result(), optional=False)
-
-        async def score_all() -> list[Mark]:
-            return await asyncio.gather(*map(score_with_timeout, attempts))
-
-        if self.is_async:
-            return self._loop.run_until_complete(score_all())
         try:
-            return [_mark(self._call_and_wait(_verl_arguments(attempt)), optional=False) for attempt in attempts]
+            return [self._mark(self._call_and_wait(peer_arguments.for_verl(attempt))) for attempt in attempts]
         except (Exception, SystemExit) as error:
             return [self._failure_mark(error)] * len(attempts)
 
-    def score_batch(self, arguments: Callable[[list[Attempt]], dict[str, Any]], attempts: list[Attempt]) -> list[Mark]:
+    def score_concurrently(
+        self, limit: int | None, heartbeat: Callable[[], None], attempts: list[Attempt]
+    ) -> list[Mark]:
+        """With a `limit`, each call's clock starts with the call.
+
+        Without one, calls may be queueing behind a limit of the function's own, so every clock restarts when one ends.
+        """
+        marks = [timeout(self._seconds)] * len(attempts)
+        waiting = deque(enumerate(attempts))
+        indices: dict[asyncio.Task[Any], int] = {}
+        deadlines: dict[asyncio.Task[Any], float] = {}
+        while waiting or deadlines:
+            while waiting and len(deadlines) < (limit or len(attempts)):
+                index, attempt = waiting.popleft()
+                task = self._loop.create_task(self._call(peer_arguments.for_verl(attempt)))
+                indices[task], deadlines[task] = index, time.monotonic() + self._seconds
+            seconds = min(deadlines.values()) - time.monotonic()
+            waiter = asyncio.wait(deadlines, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            ended, _ = self._loop.run_until_complete(waiter)
+            for task in ended:
+                error = task.exception()
+                marks[indices[task]] = self._failure_mark(error) if error else self._mark(task.result())
+                del deadlines[task]
+            if ended and not limit:
+                deadlines = dict.fromkeys(deadlines, time.monotonic() + self._seconds)
+            for task in [task for task, deadline in deadlines.items() if deadline <= time.monotonic()]:
+                task.cancel()
+                del deadlines[task]
+            heartbeat()
+        return marks
+
+    def score_batch(
+        self, arguments: Callable[[list[Attempt]], dict[str, Any]], allows_none: bool, attempts: list[Attempt]
+    ) -> list[Mark]:
         try:
             scores = self._call_and_wait(arguments(attempts))
             if isinstance(scores, str | Mapping) or not hasattr(scores, "__len__") or len(scores) != len(attempts):
                 raise ValueError(f"it must return a list of {len(attempts)} scores, but returned {scores!r:.80}")
-            return [_mark(score, optional=arguments is _trl_arguments) for score in scores]
+            return [Mark(None) if score is None and allows_none else self._mark(score) for score in scores]
         except (Exception, SystemExit) as error:
             return [self._failure_mark(error)] * len(attempts)
 
     def _start(self, available: dict[str, Any]) -> Any:
         accepted = {name: value for name, value in available.items() if self._takes_kwargs or name in self.names}
-        return self._function(**accepted | self._reward.arguments)
+        return self._function(**accepted | self._arguments)
 
     async def _call(self, available: dict[str, Any]) -> Any:
         return await self._start(available)
@@ -98,54 +149,17 @@ class _Caller:
         return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
 
     def _failure_mark(self, error: BaseException) -> Mark:
-        user_files = [f"{name}.py" for name in (self._reward.code and self._reward.code.sources) or ()]
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in user_files]
-        return failure(error, f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else "")
+        return failure(error, place_of(error) or definition_of(self._function))
 
-
-def _verl_arguments(attempt: Attempt) -> dict[str, Any]:
-    problem = deepcopy(attempt.problem)  # A group's responses share one problem, and the function may mutate it.
-    truth = problem.answer if problem.task else problem.truth
-    source, extra = (inside(problem.row, [name]) for name in ("data_source", "extra_info"))
-    return dict(zip(VERL_ARGUMENTS, (source or problem.task, attempt.response, truth, extra or {}), strict=True))
-
-
-def _verl_batch_arguments(attempts: list[Attempt]) -> dict[str, Any]:
-    calls = list(map(_verl_arguments, attempts))
-    return {f"{name}s": [call[name] for call in calls] for name in VERL_ARGUMENTS}
-
-
-def _trl_arguments(attempts: list[Attempt]) -> dict[str, Any]:
-    problems = [attempt.problem for attempt in attempts]
-    rows = [{"answer": problem.answer} if problem.task else problem.row for problem in problems]
-    names = dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
-    prompts = [
-        [{"role": role, "content": text} for role, text in problem.messages] or problem.question for problem in problems
-    ]
-    completions = [
-        [{"role": "assistant", "content": attempt.response}] if attempt.problem.messages else attempt.response
-        for attempt in attempts
-    ]
-    state = SimpleNamespace(global_step=attempts[0].step)
-    trl_values = prompts, completions, [list(attempt.ids) for attempt in attempts], state, _ignore, _ignore
-    return {name: [row.get(name) for row in rows] for name in names} | dict(zip(TRL_ARGUMENTS, trl_values, strict=True))
-
-
-def _ignore(*_: Any, **__: Any) -> None:
-    """Stands in for TRL's logging callbacks."""
-
-
-def _mark(result: Any, *, optional: bool) -> Mark:
-    if result is None and optional:
-        return Mark(None)
-    parts = result if isinstance(result, Mapping) else {"score": result}
-    if (score := _number(parts.get("score"))) is None:
-        return failure(
-            ValueError(f"it must return a finite number or a dict with `score`, but returned {result!r:.80}")
-        )
-    extras = {re.sub(r"[^\w.-]+", "_", str(key)): _number(value) for key, value in parts.items() if key != "score"}
-    numeric_extras = [(key, value) for key, value in extras.items() if value is not None]
-    return Mark(score, dict(sorted(numeric_extras, key=lambda item: item[0] != "acc")[:MAX_EXTRAS]))
+    def _mark(self, result: Any) -> Mark:
+        parts = result if isinstance(result, Mapping) else {"score": result}
+        if (score := _number(parts.get("score"))) is None:
+            return self._failure_mark(
+                ValueError(f"it must return a finite number or a dict with `score`, but returned {result!r:.80}")
+            )
+        extras = {re.sub(r"[^\w.-]+", "_", str(key)): _number(value) for key, value in parts.items() if key != "score"}
+        numeric_extras = [(key, value) for key, value in extras.items() if value is not None]
+        return Mark(score, dict(sorted(numeric_extras, key=lambda item: item[0] != "acc")[:MAX_EXTRAS]))
 
 
 def _number(value: Any) -> float | None:

@@ -8,7 +8,7 @@ from itertools import islice
 from statistics import fmean
 
 from ablate.config.rewards import DEFAULT_REWARDS, Reward
-from ablate.rewards.marks import FORMATTED, Fault, Mark
+from ablate.rewards.marks import FORMATTED, REWARDED_UNMARKED, Fault, Mark, Schedule
 from ablate.rewards.process import Groups, RewardProcess
 from ablate.terminal import tell
 
@@ -36,7 +36,10 @@ class Grade:
 class Grader:
     """Grades responses with a list of rewards. Call `close` to stop the reward processes."""
 
-    def __init__(self, rewards: Sequence[Reward] = DEFAULT_REWARDS, threads: int = 1) -> None:
+    def __init__(
+        self, rewards: Sequence[Reward] = DEFAULT_REWARDS, threads: int = 1, schedule: Schedule | None = None
+    ) -> None:
+        self._schedule = schedule
         self._rewards = rewards
         self._threads = threads
         self._processes: dict[str, RewardProcess] = {}
@@ -48,7 +51,7 @@ class Grader:
 
         As in verl, it uses a function's `acc`, if there is one, instead of its `score`.
         """
-        grader = Grader(rewards, self._threads)
+        grader = Grader(rewards, self._threads, self._schedule)
         grader._processes, grader._prefers_accuracy = self._processes, True
         return grader
 
@@ -62,9 +65,9 @@ class Grader:
             process.close()
 
     def _marks(self, reward: Reward, groups: Groups, max_faults: float) -> list[Mark]:
-        key = reward.model_dump_json(exclude={"name", "weight"})
+        process = self._processes.setdefault(reward.identity, RewardProcess(reward, self._threads, self._schedule))
         marks, faults = [], []
-        for mark in self._processes.setdefault(key, RewardProcess(reward, self._threads)).marks(groups):
+        for mark in process.marks(groups):
             marks.append(mark)
             if mark.fault:
                 faults.append(f"{reward.label}: {mark.message}")
@@ -93,7 +96,9 @@ class Grader:
             prefix = f"rewards/{reward.label}"
             if mark.score is not None and len(marks) > 1:
                 details[prefix] = mark.score
-            details |= {key if key == FORMATTED else f"{prefix}/{key}": value for key, value in mark.extras.items()}
+            for key, value in mark.extras.items():
+                # If several rewards look for an answer, the first one speaks for the run.
+                details.setdefault(key if key in (FORMATTED, REWARDED_UNMARKED) else f"{prefix}/{key}", value)
         for reward, mark in zip(self._rewards, marks, strict=True):
             if mark.fault:
                 return Grade(parts, details, mark.fault, f"{reward.label}: {mark.message}")

@@ -1,22 +1,54 @@
 """The input and output types of a reward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from ablate.config import RunConfig
 from ablate.tasks.problem import Problem
+
+if TYPE_CHECKING:
+    from ablate.tasks.dataset import Dataset
 
 Fault = Literal["error", "timeout"]
 FORMATTED = "grader/formatted"
+REWARDED_UNMARKED = "grader/rewarded_unmarked"
 
 
 @dataclass(frozen=True)
 class Attempt:
     problem: Problem
     response: str
-    ids: tuple[int, ...] = ()
+    ids: Sequence[int] = ()
     step: int = 0
     """Training steps completed so far."""
+    prefill: str = ""
+    """The end of the prompt, if the response continues it, such as an opened box."""
+
+
+@dataclass(frozen=True)
+class UnknownIds(Sequence[int]):
+    """Stands for token ids that were not stored. A reward that reads them fails, instead of scoring made-up ids."""
+
+    length: int | None = None
+
+    def __len__(self) -> int:
+        return self[0] if self.length is None else self.length
+
+    def __getitem__(self, index: Any) -> Any:
+        raise ValueError("it reads completion_ids, but these responses were stored without their token ids")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The length of the training run, which TRL's rewards can read."""
+
+    steps: int = 1
+    epochs_per_step: float = 0.0
+
+
+def schedule_of(config: RunConfig, dataset: "Dataset") -> Schedule:
+    return Schedule(config.train.steps, config.rollout.prompts / len(dataset.train))
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,17 @@
 """The maths grader: Math-Verify, plus the preprocessing that it needs to read answers as people write them."""
 
 import logging
-import math
 import re
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from math_verify import parse, verify
-from sympy import Float
+from math_verify import ExprExtractionConfig, LatexExtractionConfig, grader, parse, verify
+from sympy import Expr, Float, Rational
+from sympy.core.evalf import PrecisionExhausted
 
-from ablate.rewards.marks import FORMATTED, Attempt, Mark
-from ablate.tasks.answers import after_hashes, last_box, marked_answer
+from ablate.rewards import notation
+from ablate.tasks.answers import after_hashes, answer_section, last_box, marked_answer, tagged_answer
 
 SMALL = 1e-3
 _E_NOTATION = re.compile(r"^\$?\s*(-?\d+\.?\d*)[eE]([-+]?\d+)\s*\$?$")
@@ -19,58 +20,101 @@ _ARITHMETIC = re.compile(r"(?:[\d\s.,(){}+*/-]|\\(?:times|cdot|div))+")
 _OPERATION = re.compile(r"[\d)}]\s*[-+*\\]")
 _THIN_SPACE = re.compile(r"(?<!\\)\\[,;:!]")
 _FRACTION = re.compile(r"\\[dt]?frac")
-_VALUE_BEFORE_WORDS = re.compile(r"\$?-?[\d,]*\.?\d+(?:/\d+)?%?(?=[.,]?\s+[A-Za-z]+\b)")
+_PERCENT = re.compile(r"\\?%|(?:\\text\{)?\s*\bpercent\b\}?")
+_VALUE_BEFORE_WORDS = re.compile(
+    r"\$?-?[\d,]*\.?\d+(?:/\d+)?%?(?: [a-z]+illion| thousand| hundred)?+(?=[.,]?\s+[A-Za-z]+\b)"
+)
 _BOLD = re.compile(r"\*\*([^*\n]+)\*\*")
 _LEADING_ZEROS = re.compile(r"(?<![\w.,}])0+(?=\d)")
-_MATH_DELIMITER = re.compile(r"\$|\\\(|\\\[")
+_MATH_DELIMITER = re.compile(r"(?<!\\)\$|\\\(|\\\[")
 _GOLD_WORD = re.compile(r"(?:\\text(?:bf)?\{)?(yes|no|[a-z]{4,})\}?", re.IGNORECASE)
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2,}")
-
-
-def mark(attempt: Attempt) -> Mark:
-    text = attempt.response
-    is_marked = bool(marked_answer(text))
-    return Mark(float(is_correct(attempt.problem.answer, text)), {FORMATTED: float(is_marked)})
+_SENTENCE = re.compile(r"(?<![\\{A-Za-z])(?!or )[A-Za-z]{2,}[:,]?\s|\n")
+_LAST_PRODUCT = re.compile(r"(?<=\s)(\d+[a-z]{1,2})(?=\.?\Z)")  # Math-Verify would find only the 2 in "It is 2ab."
+# Math-Verify's removal of units would also remove variables, as in 2ab or 3t.
+_LATEX = LatexExtractionConfig(normalization_config=replace(LatexExtractionConfig().normalization_config, units=False))
+_are_close = grader.sympy_numeric_eq
 
 
 def is_correct(gold: str, response: str) -> bool:
-    gold, response = (_THIN_SPACE.sub("", text) for text in (gold, response))
-    if _E_NOTATION.match(gold) and "".join((last_box(response) or "").split()) == gold:
+    section = answer_section(response)
+    marked = marked_answer(response)
+    if (letter := notation.gold_letter(gold)) and (chosen := notation.chosen_letters(marked or _last_line(section))):
+        return chosen == [letter]
+    if _E_NOTATION.match(gold) and "".join((marked or "").split()) == gold:
         return True  # An exact match is right whether the e means a power of ten or Euler's number.
-    if (gold_word := _GOLD_WORD.fullmatch(gold)) and (
-        response_word := _GOLD_WORD.fullmatch(marked_answer(response) or "")
-    ):
+    if (gold_word := _GOLD_WORD.fullmatch(gold)) and (response_word := _GOLD_WORD.fullmatch(marked or "")):
         return gold_word[1].casefold() == response_word[1].casefold()
-    expected = _parse_bare(gold)
-    if not expected:
-        raise ValueError(f"the gold answer {gold!r} does not parse")
-    boxed = last_box(response)
-    predicted = _parse_prose(response) if boxed is None else _parse_bare(boxed)
-    if _is_unworked(predicted, gold) or _lacks_the_word(boxed or response, gold):
+    answer, is_prose = _answer_text(section, is_tagged=tagged_answer(response) is not None)
+    if _lacks_the_word(answer, gold):
         return False
-    is_equal = verify(expected, predicted, timeout_seconds=None, raise_on_error=True)
-    return _large_or_small(expected, predicted, bool(is_equal))
+    if bool(_PERCENT.search(gold)) != bool(_PERCENT.search(answer)):  # 12.5% may be written as 12.5 or as 0.125.
+        return _matches(_PERCENT.sub("", gold), _PERCENT.sub("", answer), is_prose) or _matches(gold, answer, is_prose)
+    return _matches(gold, answer, is_prose)
 
 
-def _large_or_small(expected: list[Any], predicted: list[Any], is_equal: bool) -> bool:
-    """Correct Math-Verify's verdict on very small and very large numbers.
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
 
-    It rounds to six decimals, so all tiny numbers compare equal, and large decimals can differ by rounding error.
-    """
-    if not predicted or not all(getattr(parsed[0], "is_number", False) is True for parsed in (expected, predicted)):
-        return is_equal
-    try:
-        gold_value, predicted_value = (float(parsed[0].evalf()) for parsed in (expected, predicted))
-    except (TypeError, ArithmeticError):  # One of the numbers is complex.
-        return is_equal
-    if 0 < abs(gold_value) < SMALL or (
-        gold_value == 0 and 0 < abs(predicted_value) < SMALL and predicted[0].has(Float)
-    ):
-        return is_equal and math.isclose(gold_value, predicted_value, rel_tol=1e-3)
-    has_decimals = expected[0].has(Float) or predicted[0].has(Float)
-    return is_equal or (
-        has_decimals and math.isfinite(gold_value) and math.isclose(gold_value, predicted_value, rel_tol=1e-14)
+
+def _answer_text(section: str, *, is_tagged: bool) -> tuple[str, bool]:
+    """The text to parse, and whether it is prose in which Math-Verify must find the answer, or else bare LaTeX."""
+    if (boxed := last_box(section)) is not None:
+        return boxed, False
+    text = _BOLD.sub(r"\1", section).strip()
+    if line := after_hashes(text):
+        value = _VALUE_BEFORE_WORDS.match(line)
+        text, is_tagged = value.group() if value else line, True
+    is_latex = not _SENTENCE.search(text) if is_tagged else "\\" in text and "\n" not in text and not _WORD.search(text)
+    if (is_latex and not _MATH_DELIMITER.search(text)) or text.rstrip(".").isalpha():
+        return text.rstrip("."), False
+    return _LAST_PRODUCT.sub(r"$\1$", _LEADING_ZEROS.sub("", _THIN_SPACE.sub("", text))), True
+
+
+def _matches(gold: str, answer: str, is_prose: bool) -> bool:
+    gold, gold_unit = _value_and_unit(gold, allow_letter=False)
+    if not (expected := _parse_bare(gold)):
+        raise ValueError(f"the gold answer {gold!r} does not parse")
+    if is_prose:
+        predicted = _parse_prose(notation.with_scales(answer, is_prose=True))
+        if len(predicted) < 2 or not re.search("[A-Za-z°]", str(predicted[-1])):
+            return _verify(gold, expected, predicted)
+        answer = str(predicted[-1])  # The LaTeX that was found, which may have a unit.
+    answer, unit = _value_and_unit(answer, allow_letter=getattr(expected[0], "is_number", False) is True)
+    return not notation.units_differ(gold_unit, unit) and _verify(gold, expected, _parse_bare(answer))
+
+
+def _value_and_unit(latex: str, *, allow_letter: bool) -> tuple[str, str]:
+    spaced = re.sub(rf"{_THIN_SPACE.pattern}(?=[A-Za-z])", " ", latex)
+    return notation.split_unit(
+        notation.with_scales(_THIN_SPACE.sub("", spaced), is_prose=False), allow_letter=allow_letter
     )
+
+
+def _verify(gold: str, expected: list[Any], predicted: list[Any]) -> bool:
+    return not _is_unworked(predicted, gold) and verify(expected, predicted, timeout_seconds=None, raise_on_error=True)
+
+
+def _are_equal(gold: Any, predicted: Any, *precision: int) -> bool:
+    """Math-Verify's test of two values, made exact. It rounds, so it finds all tiny numbers equal."""
+    are_close: bool = _are_close(gold, predicted, *precision)
+    if not all(isinstance(value, Expr) and not value.is_Matrix for value in (gold, predicted)):
+        return are_close
+    has_decimals = gold.has(Float) or predicted.has(Float)
+    if not are_close and not has_decimals:
+        return False
+    gold, predicted = (x.xreplace({f: Rational(str(f)) for f in x.atoms(Float)}).doit() for x in (gold, predicted))
+    if not (gold.is_number and predicted.is_number):
+        return bool(gold == predicted or (are_close and has_decimals))
+    try:
+        error = abs((gold - predicted).evalf(strict=True))
+    except PrecisionExhausted:  # The difference cannot be told from 0, as in sin(1)^2 + cos(1)^2 - 1.
+        return True
+    is_rounded = are_close and has_decimals and not gold.is_Integer  # As 0.333333 is for 1/3.
+    return bool(error == 0 or (is_rounded and error < SMALL * abs(gold.evalf())))
+
+
+grader.sympy_numeric_eq = _are_equal  # So that it also applies inside equations, tuples, sets and matrices.
 
 
 def _is_unworked(predicted: list[Any], gold: str) -> bool:
@@ -92,31 +136,15 @@ def _lacks_the_word(text: str, gold: str) -> bool:
     return word is not None and word[1].casefold() not in text.casefold()
 
 
-def _hashed_value(response: str) -> str | None:
-    """Return the value after `####`, such as the 42 in `#### 42 and more words`."""
-    line = after_hashes(response)
-    value = _VALUE_BEFORE_WORDS.match(line or "")
-    return value.group() if value else line
-
-
-def _parse_prose(response: str) -> list[Any]:
-    response = _BOLD.sub(r"\1", response).strip()
-    text = _hashed_value(response) or response
-    is_bare_latex = "\\" in text and "\n" not in text and not _WORD.search(text) and not _MATH_DELIMITER.search(text)
-    if is_bare_latex or text.rstrip(".").isalpha():
-        return _parse_bare(text.rstrip("."))
-    return _parse(_LEADING_ZEROS.sub("", text))
-
-
 @lru_cache(maxsize=4096)
 def _parse_bare(answer: str) -> list[Any]:
     """Math-Verify reads LaTeX only inside delimiters."""
     answer = _E_NOTATION.sub(r"\1 \\times 10^{\2}", answer)  # Otherwise the e is read as Euler's number.
-    return _parse(f"\\boxed{{{answer}}}")
+    return _parse_prose(f"\\boxed{{{answer}}}")
 
 
-def _parse(text: str) -> list[Any]:
-    return list(parse(text, parsing_timeout=None, raise_on_error=True))
+def _parse_prose(text: str) -> list[Any]:
+    return list(parse(text, [_LATEX, ExprExtractionConfig()], parsing_timeout=None, raise_on_error=True))
 
 
 def warm_up() -> None:

@@ -8,10 +8,10 @@ from contextlib import suppress
 from itertools import groupby
 from multiprocessing.connection import Connection
 
-from ablate import processes
-from ablate.config.rewards import ModelReward, Reward, TaskReward
+from ablate import processes, users_code
+from ablate.config.rewards import FunctionReward, ModelReward, Reward, TaskReward
 from ablate.errors import InputError
-from ablate.rewards.marks import Attempt, Mark, timeout
+from ablate.rewards.marks import Attempt, Mark, Schedule, timeout
 from ablate.rewards.worker import is_built_in
 from ablate.tasks import arithmetic, puzzle
 
@@ -21,7 +21,8 @@ Groups = Sequence[Sequence[Attempt]]
 
 
 class RewardProcess:
-    def __init__(self, reward: Reward, threads: int = 1) -> None:
+    def __init__(self, reward: Reward, threads: int = 1, schedule: Schedule | None = None) -> None:
+        self._schedule = schedule or Schedule()
         self._reward = reward
         self._threads = threads
         self._process: subprocess.Popen[bytes] | None = None
@@ -54,13 +55,15 @@ class RewardProcess:
         if self._process and self._process.poll() is None:
             return
         self.close()
-        process = self._process = processes.start_module("ablate.rewards.worker")
+        process = self._process = processes.start_module(
+            "ablate.rewards.worker", supervised=isinstance(self._reward, FunctionReward)
+        )
         assert process.stdin
         assert process.stdout
         self._requests = Connection(os.dup(process.stdin.fileno()), readable=False)
         self._replies = Connection(os.dup(process.stdout.fileno()), writable=False)
         try:
-            self._requests.send((self._reward, self._threads))
+            self._requests.send((self._reward, self._threads, self._schedule))
             is_ready = self._replies.poll(None if isinstance(self._reward, ModelReward) else LOAD_TIMEOUT_SECONDS)
             reply = self._replies.recv() if is_ready else f"it was still loading after {LOAD_TIMEOUT_SECONDS} s."
         except (EOFError, OSError):
@@ -89,9 +92,11 @@ class RewardProcess:
         wait_seconds = None if is_built_in(self._reward) else seconds + 5 * ((self._batch_size or 0) > 1)
         try:
             self._requests.send(attempts)
-            if self._replies.poll(wait_seconds):
-                marks: list[Mark] = self._replies.recv()
-                return marks
+            while self._replies.poll(wait_seconds):
+                if reply := self._replies.recv():  # An empty reply says that one of several calls has ended.
+                    marks: list[Mark] = reply[0]
+                    users_code.READINGS[self._reward.identity] |= reply[1]
+                    return marks
             self.close()
         except (EOFError, OSError):
             if (exit_code := self.close(wait_seconds=10)) != -signal.SIGPROF:

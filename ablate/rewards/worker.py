@@ -4,6 +4,8 @@ import os
 import resource
 import signal
 import sys
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from multiprocessing.connection import Connection
 
@@ -11,7 +13,7 @@ from ablate import processes
 from ablate.config.rewards import ExactReward, FormatReward, FunctionReward, ModelReward, PatternReward, Reward
 from ablate.errors import InputError
 from ablate.rewards import text
-from ablate.rewards.marks import Scorer, failure, one_by_one
+from ablate.rewards.marks import Schedule, Scorer, failure, one_by_one
 
 MEMORY_LIMIT = 2 * 2**30
 
@@ -26,10 +28,13 @@ def main() -> None:
     requests, replies = Connection(os.dup(0), writable=False), Connection(os.dup(1), readable=False)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # What a user's function prints goes to the log.
-    reward, threads = requests.recv()
+    reward, threads, schedule = requests.recv()
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    watcher = reward.code.watcher() if isinstance(reward, FunctionReward) and reward.code else None
+    watching = watcher.watching if watcher else nullcontext
     try:
-        scorer = _scorer(reward)
+        with watching():
+            scorer = _scorer(reward, schedule, partial(replies.send, None))
     except InputError as error:
         replies.send(str(error))
         return
@@ -43,20 +48,21 @@ def main() -> None:
             return
         signal.setitimer(signal.ITIMER_PROF, reward.seconds * is_built_in(reward))  # SIGPROF interrupts even C code.
         try:
-            marks = scorer.score(attempts)
+            with watching():
+                marks = scorer.score(attempts)
         except Exception as error:
             marks = [failure(error)] * len(attempts)
         signal.setitimer(signal.ITIMER_PROF, 0)
         sys.stdout.flush()
-        replies.send(marks)
+        replies.send((marks, watcher.take() if watcher else set()))
 
 
-def _scorer(reward: Reward) -> Scorer:
+def _scorer(reward: Reward, schedule: Schedule, heartbeat: Callable[[], None]) -> Scorer:
     match reward:
         case FunctionReward():
             from ablate.rewards import functions
 
-            return functions.scorer(reward)
+            return functions.scorer(reward, schedule, heartbeat)
         case ModelReward():
             from ablate.rewards.model import RewardModel
 
@@ -70,4 +76,4 @@ def _scorer(reward: Reward) -> Scorer:
     from ablate.rewards import maths
 
     maths.warm_up()
-    return one_by_one(maths.mark)
+    return one_by_one(partial(text.maths, reward, maths.is_correct))

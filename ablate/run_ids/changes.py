@@ -5,13 +5,26 @@ from typing import Any
 
 from ablate.config import RunConfig
 from ablate.records.manifest import flatten, show
+from ablate.run_ids.history import essentials
 
 SPLITS = {"train": "training", "eval": "evaluation", "validation": "validation"}
+CORRECTIONS = {
+    "attention": "the model's attention",
+    "tags": "the special tokens that rewards see",
+    "turn end": "where a response stops",
+    "csv": "the type of CSV answers",
+    "trainer state": "the trainer_state that a reward gets",
+}
 
 
 def changed_ingredients(record: Mapping[str, Any], config: RunConfig, ingredients: Mapping[str, Any]) -> list[str]:
     """A phrase for each difference between a stored run's config.json and a planned run."""
-    hashed, configs = record["hashed"], (record["config"], config.model_dump(mode="json"))
+    hashed, configs = essentials(record["hashed"]), (record["config"], config.model_dump(mode="json"))
+    old_files, new_files = (
+        {path: digest for digests in each.get("inputs", {}).values() for path, digest in digests.items()}
+        for each in (record["hashed"], ingredients)
+    )
+    ingredients = essentials(ingredients)
     changes = list(_settings(hashed["config"], ingredients["config"], *configs))
     changes += ["the model's files"] * (hashed["model"] != ingredients["model"])
     for key in _differing(hashed["data"], ingredients["data"]):
@@ -20,6 +33,13 @@ def changed_ingredients(record: Mapping[str, Any], config: RunConfig, ingredient
     changes += _rewards("rewards", hashed["rewards"], ingredients["rewards"], [each.label for each in config.rewards])
     labels = [reward.label for reward in config.eval.rewards]
     changes += _rewards("eval.rewards", hashed["judges"], ingredients["judges"], labels)
+    changes += [f"the file {path}" for path in _differing(old_files, new_files)]
+    corrected = [name for name in ingredients.get("corrections", ()) if name not in hashed.get("corrections", ())]
+    changes += [
+        f"{CORRECTIONS[name]}, which this release corrects"
+        for name in corrected
+        if hashed["model"] == ingredients["model"]
+    ]
     if hashed["numerics"] != ingredients["numerics"]:
         changes.append("ablate's training arithmetic, which this release corrects")
     return list(dict.fromkeys(changes))
@@ -52,8 +72,10 @@ def _rewards(key: str, old: list[Any], new: list[Any], labels: list[str]) -> Ite
         yield f"the list or the settings of {key}"
         return
     for (kind, _, old_code), (_, _, new_code), label in zip(old, new, labels, strict=True):
-        if old_code != new_code:
+        if old_code != new_code and kind in ("model", "function"):
             yield f"the {'weights' if kind == 'model' else 'code'} of the reward {label}"
+        elif old_code != new_code:
+            yield f"the built-in reward {label}, which this release corrects"
 
 
 def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

@@ -8,16 +8,20 @@ the records of the runs that used them.
 import importlib.util
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
+from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
 from ablate.config.rewards import FunctionReward
+from ablate.digests import file_digest
 from ablate.errors import InputError
 from ablate.recipe.plugins import Plugin, installed
 from ablate.recipe.registry import Catalogue
 from ablate.recipe.trick import Trick
 from ablate.records.code_aliases import CodeAlias
+from ablate.records.files import DamagedError
 from ablate.records.run_folder import RunFolder, stored_ids
 from ablate.run_ids import fingerprint
 from ablate.run_ids.codebase import (
@@ -25,10 +29,8 @@ from ablate.run_ids.codebase import (
     Codebase,
     Reader,
     SourceFile,
-    file_digest,
     loose_files,
     read_module,
-    read_once,
     with_imports,
 )
 from ablate.run_ids.trick_outline import parameters_of
@@ -38,7 +40,12 @@ GOLD_ANSWER = ("ablate.tasks.answers", "gold_answer")
 GRADER_ENTRY_POINTS = {
     "puzzle": (("ablate.tasks.puzzle", "draw"), ("ablate.tasks.puzzle", "is_solved")),
     "arithmetic": (("ablate.tasks.arithmetic", "draw"), ("ablate.tasks.arithmetic", "is_solved")),
-    "math": (GOLD_ANSWER, ("ablate.rewards.maths", "mark")),
+    "math": (
+        GOLD_ANSWER,
+        ("ablate.rewards.text", "maths"),
+        ("ablate.rewards.maths", "is_correct"),
+        ("ablate.rewards.notation", "split_unit"),
+    ),
     "exact": (GOLD_ANSWER, ("ablate.rewards.text", "exact")),
     "pattern": (GOLD_ANSWER, ("ablate.rewards.text", "pattern")),
     "format": (GOLD_ANSWER, ("ablate.rewards.text", "has_format")),
@@ -87,7 +94,10 @@ def of_grader(kind: str) -> list[str]:
 def stored_aliases(out: Path) -> list[CodeAlias]:
     """Those that the runs in `out` use, the latest run's first."""
     folders = [RunFolder(out, run_id) for run_id in sorted(stored_ids(out))]
-    records = [(folder, record) for folder in folders if (record := folder.read("config")) and _has_users_code(record)]
+    records = []
+    for folder in folders:
+        with suppress(DamagedError):
+            records += [(folder, record)] if (record := folder.read("config")) and _has_users_code(record) else []
     records.sort(key=lambda pair: -(pair[0].read("provenance") or {}).get("started", 0))
     return list({repr(alias): alias for _, record in records for alias in aliases_in(record)}.values())
 
@@ -170,7 +180,10 @@ def _released_files() -> dict[str, SourceFile]:
 
 
 def _installed_sources(module: str) -> list[str]:
-    """The files in the module's folder, and below it if it is a package. They are found without importing anything."""
+    """The files in the module's folder, and below it if it is a package. They are found without importing anything.
+
+    They are read anew each time, because each run imports the module anew.
+    """
     top, *parts = module.split(".")
     if not (spec := importlib.util.find_spec(top)):
         raise InputError(f"the reward's module {module} is not installed.")
@@ -178,4 +191,4 @@ def _installed_sources(module: str) -> list[str]:
     for root in spec.submodule_search_locations or ():
         place = Path(root, *parts)
         files += sorted(place.rglob("*.py") if place.is_dir() else place.parent.glob("*.py"))
-    return [read_once(str(file)) for file in files if file.suffix == ".py"]
+    return [decode_source(file.read_bytes()) for file in files if file.suffix == ".py"]

@@ -1,8 +1,6 @@
 """The source files that a trick or a reward can reach. They are read as text, and never run."""
 
 import ast
-import hashlib
-import json
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -71,27 +69,3 @@ def with_imports(start: Codebase, packages: tuple[str, ...], read: Reader, *, pa
 @cache
 def _imports(file: SourceFile) -> list[str]:
     return imports(ast.parse(file.text), file.package)
-
-
-@cache
-def file_digest(source: str) -> str:
-    """A hash of a whole file that ignores comments, docstrings, layout and the version of Python."""
-    return short_hash(_whole_tree(ast.parse(source)))
-
-
-def short_hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _whole_tree(node: object) -> object:
-    if isinstance(node, list):
-        return [_whole_tree(item) for item in node if not _is_docstring(item)]
-    if not isinstance(node, ast.AST):
-        return repr(node)
-    # Newer Pythons add fields that are empty in older code.
-    fields = {name: _whole_tree(value) for name, value in ast.iter_fields(node) if value is not None and value != []}
-    return [type(node).__name__, fields]
-
-
-def _is_docstring(node: object) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str)

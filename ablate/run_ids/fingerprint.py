@@ -4,8 +4,9 @@ import json
 from collections.abc import Callable, Mapping
 from functools import cache
 
+from ablate.digests import file_digest, short_hash
 from ablate.run_ids import functions, names
-from ablate.run_ids.codebase import Codebase, file_digest, short_hash
+from ablate.run_ids.codebase import Codebase
 from ablate.run_ids.folding import Constant, Variable
 from ablate.run_ids.names import Global
 from ablate.run_ids.outline import Outliner, Scope

@@ -1,5 +1,6 @@
 """A run's id: a hash of everything that decides its result, and of nothing else."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,14 +8,15 @@ from typing import Any
 from ablate.config import RunConfig, TrainConfig
 from ablate.config.rewards import FunctionReward, ModelReward, Reward, TaskReward
 from ablate.config.sources import Source
+from ablate.digests import short_hash
 from ablate.recipe.plugins import Plugin
 from ablate.recipe.registry import Catalogue
 from ablate.recipe.trick import Trick
 from ablate.records.code_aliases import CodeAlias
 from ablate.run_ids import code
-from ablate.run_ids.codebase import short_hash
 from ablate.run_ids.folding import is_literal
 from ablate.spec import model_source
+from ablate.spec.model_source import ModelSource
 from ablate.tasks.dataset import Dataset
 
 NUMERICS_VERSION = 2
@@ -32,9 +34,13 @@ LEFT_OUT: dict[str, Any] = {
     "rewards": True,
     "log": True,
 }
+OPTIONAL_STATE = r"(get|has)attr\([^)]*['\"](max_steps|epoch|num_train_epochs)['\"]"
+"""Release 0.1.0 lacked these fields of `trainer_state`, so code like this silently used its default."""
+LABELS = ("name", "seconds", "concurrency")
+"""A reward's settings that do not decide its scores. Release 0.1.0 hashed the first two."""
 
 
-def of_run(config: RunConfig, model_fingerprint: str, dataset: Dataset, aliases: Sequence[CodeAlias]) -> dict[str, Any]:
+def of_run(config: RunConfig, model: ModelSource, dataset: Dataset, aliases: Sequence[CodeAlias]) -> dict[str, Any]:
     """What decides a result, apart from the seed."""
     sections = config.model_dump(mode="json", exclude=LEFT_OUT, exclude_defaults=True)
     if not config.lora.rank:
@@ -44,15 +50,26 @@ def of_run(config: RunConfig, model_fingerprint: str, dataset: Dataset, aliases:
     data = config.data
     evaluated = [*(data.eval or [data.train]), *filter(None, [data.validation])]
     homes = Catalogue(config.plugins).homes if config.plugins else {}
+    corrections = model_source.corrections(model, chat=config.model.chat_template is not False)
+    corrections = [*corrections, *dataset.corrections, *["trainer state"] * _mentions(config, OPTIONAL_STATE)]
     return {
+        **({"corrections": corrections} if corrections else {}),
         "numerics": NUMERICS_VERSION,
         "config": {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()},
-        "model": model_fingerprint,
+        "model": model.fingerprint,
         "data": dataset.digests | {f"{split} columns": digest for split, digest in dataset.columns.items()},
         "tricks": {trick.name: _of_trick(trick, homes.get(trick.name), aliases) for trick in config.recipe()},
         "rewards": [_of_reward(reward, [data.train], aliases) for reward in config.rewards],
         "judges": [_of_reward(reward, evaluated, aliases) for reward in config.eval.rewards],
     }
+
+
+def _mentions(config: RunConfig, pattern: str, *, if_unseen: bool = False) -> bool:
+    """Whether a reward function's source has the pattern. `if_unseen` is the answer for an installed module."""
+    codes = [each.code for each in (*config.rewards, *config.eval.rewards) if isinstance(each, FunctionReward)]
+    return any(
+        re.search(pattern, "\n".join(each.sources.values())) if each and each.sources else if_unseen for each in codes
+    )
 
 
 def _of_trick(trick: Trick, home: Plugin | None, aliases: Sequence[CodeAlias]) -> list[Any]:
@@ -65,7 +82,9 @@ def _of_trick(trick: Trick, home: Plugin | None, aliases: Sequence[CodeAlias]) -
 
 def _of_reward(reward: Reward, sources: list[Source], aliases: Sequence[CodeAlias]) -> list[Any]:
     """Its kind, its settings, and its code or weights."""
-    settings = reward.model_dump(mode="json", exclude={"path", "revision", "code"}, exclude_defaults=True)
+    settings = reward.model_dump(
+        mode="json", exclude={"path", "revision", "code", "inputs", *LABELS}, exclude_defaults=True
+    )
     if isinstance(reward, ModelReward):
         return [reward.kind, settings, reward.revision or model_source.in_folder(Path(reward.path)).fingerprint]
     if isinstance(reward, FunctionReward):
@@ -80,7 +99,7 @@ def run_id(decided_by: dict[str, Any], seed: int) -> str:
 
 def shorter_runs(config: RunConfig, decided_by: dict[str, Any], seed: int) -> Iterator[tuple[int, str]]:
     """The steps and ids of the runs that this one would repeat on its way: the same, with fewer steps."""
-    if config.train.schedule == "constant":
+    if config.train.schedule == "constant" and not _mentions(config, "max_steps|num_train_epochs", if_unseen=True):
         others = {key: value for key, value in decided_by["config"].items() if key != "train.steps"}
         for steps in range(1, config.train.steps):
             length = {} if steps == TrainConfig().steps else {"train.steps": steps}

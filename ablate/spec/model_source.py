@@ -5,7 +5,8 @@ import os
 from functools import cache
 from pathlib import Path
 
-from ablate import lab
+from ablate import lab, model_traits
+from ablate.digests import checksum
 from ablate.errors import InputError, unknown
 from ablate.spec.paths import missing_path
 from ablate.values import Value
@@ -43,20 +44,21 @@ def in_folder(folder: Path) -> ModelSource:
         raise InputError(
             f"{folder} holds an adapter. Merge it into its base model first, with PEFT's merge_and_unload."
         )
-    if not weights or not (folder / "config.json").is_file():
+    nested = set(model_traits.files_in_subfolders(folder))
+    if not (weights or any(file.suffix == ".safetensors" for file in nested)) or not (folder / "config.json").is_file():
         raise InputError(f"{folder} is not a transformers model: it needs config.json and weights.")
     config_files = [file for file in folder.iterdir() if file.suffix in SETTINGS_SUFFIXES and file.is_file()]
     digest = hashlib.sha256()
-    for file in sorted([*weights, *config_files]):
-        stat = file.stat()
-        digest.update(file.name.encode() + _file_digest(file, stat.st_ctime_ns, stat.st_size))
+    for file in sorted([*weights, *config_files, *nested]):
+        digest.update(str(file.relative_to(folder)).encode() + bytes.fromhex(checksum(file)))
     return ModelSource(folder=str(folder), fingerprint=digest.hexdigest())
 
 
 @cache
-def _file_digest(file: Path, *cache_key: int) -> bytes:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").digest()
+def corrections(model: ModelSource, *, chat: bool) -> list[str]:
+    """The traits of the model that release 0.1.0 mishandled."""
+    folder = fetch(model, weights=False).folder if model.hub_name else model.folder
+    return model_traits.corrections(Path(folder), chat=chat)
 
 
 def fetch(model: ModelSource, *, weights: bool = True) -> ModelSource:

@@ -10,7 +10,7 @@ from ablate.config.rewards import KINDS, FunctionReward, ModelReward, Reward
 from ablate.errors import InputError, unknown
 from ablate.recipe import plugins
 from ablate.spec import model_source
-from ablate.spec.paths import missing_path, resolve_path
+from ablate.spec.paths import data_paths, missing_path, resolve_path
 from ablate.spec.yaml_nodes import Node
 
 TEXT_KEYS = ("name", "path", "call", "regex", "revision")
@@ -44,6 +44,10 @@ def _reward(node: Node, beside: Path) -> Reward:
         raise node.error(f"{unknown('reward', name, KINDS)} For a custom reward, write FILE.py or FILE.py:FUNCTION.")
     entries = settings.mapping([key for key in kind.model_fields if key not in ("kind", "code", *implied_fields)])
     text_fields = implied_fields | {key: entries[key].text() for key in TEXT_KEYS if key in entries}
+    if "inputs" in entries:
+        found = data_paths(entries["inputs"], beside) if entries["inputs"].items() else []
+        paths = [Node(path, node.origin) for path in ([found] if isinstance(found, str) else found)]
+        entries = entries | {"inputs": Node(paths, entries["inputs"].origin)}
     reward: Reward = Node(
         entries | {key: Node(text, entries.get(key, node).origin) for key, text in text_fields.items()}, node.origin
     ).build(kind)
@@ -68,7 +72,7 @@ def _resolved_fields(reward: Reward, beside: Path) -> dict[str, Any]:
         return {"code": plugins.Plugin(module=reward.path)}
     if not os.path.isfile(path := resolve_path(reward.path, beside)):
         raise InputError(missing_path("file", beside / path))
-    code = plugins.from_file(Path(path))
+    code = plugins.from_file(Path(path), allow_folders=True)
     tree = ast.parse((code.sources or {})[code.module])
     if reward.call not in (names := _defined_names(tree)) and "*" not in names:
         functions = [node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]

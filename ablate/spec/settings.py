@@ -104,6 +104,8 @@ class Layer:
     def _value(self, key: str, node: Node) -> Any:
         if key == RELATIVE_KEY and isinstance(node.value, str) and re.fullmatch(PERCENT, node.value):
             return node.value  # A percentage of the inherited value, which is not known yet.
+        if key == "rollout.stop":  # One string needs no brackets.
+            node = Node(node.items(), node.origin)
         try:
             value = _adapter(key).validate_python(node.text() if key in TEXT_KEYS and node.value else node.to_python())
         except ValidationError as error:

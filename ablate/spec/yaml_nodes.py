@@ -14,13 +14,14 @@ from typing import Any
 import yaml
 
 from ablate.errors import InputError, Origin, unknown
-from ablate.text_files import read_text
+from ablate.text_files import has_lost_backslash, read_text
 from ablate.values import FieldError, V, build
 
 MAX_BYTES = 2**20
 MAX_NODES = 100_000
 MAX_DEPTH = 50
 TOO_DEEP = f"this is nested too deeply (the limit is {MAX_DEPTH} levels), or an alias refers to itself."
+USE_SINGLE_QUOTES = "In double quotes a backslash starts an escape, so use single quotes, or double the backslash."
 KEYWORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
@@ -108,6 +109,7 @@ class _Reader:
             start = error.context_mark and self._has_lines and f" that starts on line {error.context_mark.line + 1}"
             context = f" ({error.context}{start or ''})" if error.context else ""
             message = f"this is not valid YAML: {error.problem}{context}."
+            message += f" {USE_SINGLE_QUOTES}" if "escape" in str(error.problem) else ""
             raise InputError(message, self._origin(error.problem_mark, key)) from None
         except yaml.YAMLError as error:
             raise InputError(f"this is not valid YAML: {str(error).splitlines()[0]}.", Origin(self._source)) from None
@@ -124,6 +126,8 @@ class _Reader:
         if self._count > MAX_NODES:
             raise InputError(f"this contains more than {MAX_NODES:,} values once its aliases are expanded.", origin)
         if isinstance(node, yaml.ScalarNode):
+            if node.style == '"' and has_lost_backslash(node.value):
+                raise InputError(f"{node.value!r:.60} has a control character. {USE_SINGLE_QUOTES}", origin)
             return Node(node.value if node.style else _parse_scalar(node.value), origin, node.value)
         if isinstance(node, yaml.SequenceNode):
             items = [self._convert(item, self._origin(item.start_mark, origin.key), depth + 1) for item in node.value]

@@ -8,24 +8,25 @@ from pathlib import Path
 from statistics import stdev
 from typing import Any
 
-from ablate.config import RunConfig
+from ablate import model_traits
 from ablate.errors import InputError
 from ablate.launch.local import LocalLauncher
 from ablate.planning.job import Job, Rescoring
 from ablate.records import files
 from ablate.records.environment import HARDWARE, environment_changes
 from ablate.records.run_folder import RESULTS, STORE, RunFolder
-from ablate.run_ids import ingredients
 from ablate.run_ids.changes import changed_ingredients
 from ablate.run_ids.code import aliases_in
+from ablate.run_ids.history import History
 from ablate.spec import model_source
+from ablate.sweep.moved import relocated
 from ablate.tasks.dataset import load_dataset
 
 
 def stored_job(folder: RunFolder) -> Job:
     """Rebuild the job that produced this run. A hub model is pinned to the commit that the run used."""
     record = _record(folder)
-    config, hashed = RunConfig.model_validate(record["config"]), record["hashed"]
+    config, hashed = relocated(record["config"], folder.path.parents[1]), record["hashed"]
     commit = hashed["model"] if len(hashed["model"]) == 40 else None  # A folder's hash is longer than a commit hash.
     model = model_source.locate(config.model.path, commit)
     rescoring = Rescoring.model_validate(hashed["rescoring"]) if "rescoring" in hashed else None
@@ -34,14 +35,18 @@ def stored_job(folder: RunFolder) -> Job:
         seed=record["seed"],
         config=config,
         model=model,
+        hashed=hashed,
         rescoring=rescoring,
         code_aliases=list(aliases_in(record)),
     )
 
 
 def export(folder: RunFolder, target: Path) -> None:
-    if folder.outcome().status not in RESULTS or not folder.final_weights.is_dir():
-        raise InputError(f"run {folder.path.name} is {folder.outcome().status}, and has no final weights.")
+    folder.check_weights()
+    if model_traits.quantisation(folder.final_weights):
+        raise InputError(
+            f"run {folder.path.name} started from a quantised model, so its weights would load as garbage."
+        )
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} already exists, and is not an empty folder.")
     target.absolute().parent.mkdir(parents=True, exist_ok=True)
@@ -53,21 +58,18 @@ def reproduce(folder: RunFolder) -> dict[str, Any]:
     """Repeat the run in a scratch folder, and compare the results. The stored run is not modified."""
     job, record = stored_job(folder), _record(folder)
     if folder.outcome().status not in RESULTS or job.rescoring:
-        raise InputError(f"run {job.run_id} is not a training run with a result.")
+        raise InputError(f"run {job.run_id} is not a training run with a result. {folder.void_reason()}".strip())
     config = job.config.model_copy(
         update={"train": job.config.train.model_copy(update={"checkpoint_every": None, "checkpoint_dir": None})}
     )
-    run_ingredients = ingredients.of_run(config, job.model.fingerprint, load_dataset(config), job.code_aliases)
     with tempfile.TemporaryDirectory(dir=folder.path.parents[1], prefix=".again-") as scratch:
-        job = job.model_copy(
-            update={"run_id": ingredients.run_id(run_ingredients, job.seed), "config": config, "out": scratch}
-        )
+        job = job.replanned(load_dataset(config), History(folder.path.parents[1]), config=config, out=scratch)
         with closing(LocalLauncher()) as launcher:
             launcher.check(job)
             list(launcher.run([job], math.inf))
         repeat = job.folder()
         before, after = (run_folder.read("provenance") or {} for run_folder in (folder, repeat))
-        changed = [part for part in run_ingredients if run_ingredients[part] != record["hashed"].get(part)]
+        changed = [part for part in job.hashed | record["hashed"] if job.hashed.get(part) != record["hashed"].get(part)]
         environment = environment_changes(before, after) if after else {}
         return {
             "id": record["id"],
@@ -75,7 +77,7 @@ def reproduce(folder: RunFolder) -> dict[str, Any]:
             "reason": repeat.outcome().reason,
             "bit_exact": config.is_bit_exact(),
             "changed": changed + sorted({"hardware" if key in HARDWARE else "versions" for key in environment}),
-            "changed_ingredients": changed_ingredients(record, config, run_ingredients),
+            "changed_ingredients": changed_ingredients(record, config, job.hashed),
             "changed_environment": {key: {"stored": old, "again": new} for key, (old, new) in environment.items()},
             "first_difference": _first_difference(folder, repeat),
             "accuracy": _last_accuracy(folder),

@@ -1,18 +1,20 @@
 """Plans `ablate eval`: a separate sweep whose runs score the runs of a stored sweep again."""
 
+import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from ablate.config import RunConfig
+from ablate.config.rewards import FunctionReward, Reward
 from ablate.errors import InputError, Origin
 from ablate.planning.job import Job, Rescoring
 from ablate.planning.plan import Plan
 from ablate.planning.setups import flat_config
+from ablate.recipe import plugins
 from ablate.records.manifest import Manifest, Variant
 from ablate.records.run_folder import RESULTS, RunFolder
-from ablate.run_ids import ingredients
-from ablate.run_ids.code import stored_aliases
+from ablate.run_ids.history import History
 from ablate.spec.merge import merge_source, sources
 from ablate.spec.settings import Layer
 from ablate.spec.spec import parse_overrides
@@ -26,9 +28,10 @@ def plan_rescoring(manifest: Manifest, out: Path, overrides: Sequence[str], *, r
     trained = {folder.path.name: stored_job(folder) for folder in folders if folder.outcome().status in RESULTS}
     if not trained or any(job.rescoring for job in trained.values()):
         raise InputError(f"{manifest.name} has no trained run to score. Use `ablate run` first.")
-    if "eval.rewards" in layer.settings:  # Only an earlier `ablate eval` can have stored these rewards' code.
-        aliases = stored_aliases(out)
-        trained = {run_id: job.model_copy(update={"code_aliases": aliases}) for run_id, job in trained.items()}
+    for job in trained.values():
+        _check_source(job, RunFolder(out, job.run_id), regrade=regrade)
+    history = History(out)
+    trained = {run_id: job.model_copy(update={"code_aliases": history.code_aliases}) for run_id, job in trained.items()}
     jobs: dict[str, Job] = {}
     variants, notes = [], []
     for variant in manifest.variants:
@@ -42,7 +45,7 @@ def plan_rescoring(manifest: Manifest, out: Path, overrides: Sequence[str], *, r
         ]
         training_keys = set() if regrade else _training_keys(cell_jobs, out)
         variant_jobs = {
-            source_id: _rescoring_job(trained[source_id], layer, training_keys, out, regrade=regrade)
+            source_id: _rescoring_job(trained[source_id], layer, training_keys, out, history, regrade=regrade)
             for source_id in variant.run_ids
             if source_id in trained
         }
@@ -64,6 +67,15 @@ def plan_rescoring(manifest: Manifest, out: Path, overrides: Sequence[str], *, r
         "notes": [*dict.fromkeys(notes), f"These are the runs of {manifest.name}, scored again after training."],
     }
     return Plan(manifest.model_copy(update=changes), {}, jobs)
+
+
+def _check_source(job: Job, folder: RunFolder, *, regrade: bool) -> None:
+    if regrade and folder.outcome().status != "diverged" and not (folder.path / "responses.jsonl").is_file():
+        raise InputError(f"{folder.path} has no responses.jsonl to grade again. Leave out --regrade to sample anew.")
+    if not regrade and job.model.fingerprint != job.hashed["model"]:
+        raise InputError(f"the files of {job.config.model.path} have changed since run {job.run_id} started from it.")
+    if not regrade and folder.outcome().status != "diverged":
+        folder.check_weights()
 
 
 def _evaluation_layer(overrides: Sequence[str], *, regrade: bool) -> Layer:
@@ -89,8 +101,12 @@ def _training_keys(jobs: list[Job], out: Path) -> set[int]:
     return keys
 
 
-def _rescoring_job(job: Job, layer: Layer, training_keys: set[int], out: Path, *, regrade: bool) -> Job:
+def _rescoring_job(
+    job: Job, layer: Layer, training_keys: set[int], out: Path, history: History, *, regrade: bool
+) -> Job:
     content = job.config.model_dump()
+    if "eval.rewards" not in layer.settings:
+        content["eval"]["rewards"] = list(map(_with_current_code, job.config.eval.rewards))
     for key, setting in layer.settings.items():
         section, _, name = key.partition(".")
         if key == "data.eval":
@@ -112,11 +128,16 @@ def _rescoring_job(job: Job, layer: Layer, training_keys: set[int], out: Path, *
     source = RunFolder(out, job.run_id)
     attempt = (source.read("provenance") or {})["attempt"]
     rescoring = Rescoring(source=job.run_id, attempt=attempt, regrade=regrade, trained_on=overlap)
-    run_ingredients = ingredients.of_run(config, job.model.fingerprint, dataset, job.code_aliases) | {
-        "rescoring": rescoring.model_dump()
-    }
-    run_id = ingredients.run_id(run_ingredients, job.seed)
-    return job.model_copy(update={"run_id": run_id, "config": config, "rescoring": rescoring})
+    return job.replanned(dataset, history, config=config, rescoring=rescoring)
+
+
+def _with_current_code(reward: Reward) -> Reward:
+    """A run stores its reward's source. Scoring again is for seeing what the file does now."""
+    if not isinstance(reward, FunctionReward) or not reward.path.endswith(".py"):
+        return reward
+    if not os.path.isfile(reward.path):
+        raise InputError(f"the reward's file {reward.path} no longer exists. Set eval.rewards to its new place.")
+    return reward.model_copy(update={"code": plugins.from_file(Path(reward.path), allow_folders=True)})
 
 
 def _rescored_variant(variant: Variant, jobs: dict[str, Job]) -> Variant:

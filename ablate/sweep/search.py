@@ -80,8 +80,11 @@ class Searcher:
         self._journal.parent.mkdir(parents=True, exist_ok=True)
         with files.locked(self._journal.with_name(".search.lock")):
             # Drop a partial last line left by a crash, which would otherwise merge with the next line.
-            journal_bytes = self._journal.read_bytes() if self._journal.exists() and not executor.rerun else b""
+            starts_anew = executor.must_replace(key := f"search {self._spec.name}")
+            journal_bytes = self._journal.read_bytes() if self._journal.exists() and not starts_anew else b""
             files.write_atomically(self._journal, journal_bytes[: journal_bytes.rfind(b"\n") + 1])
+            if starts_anew:
+                executor.rerun_record.begin([key])
             while (spec := self.settled()) is None:
                 self._run_round(executor)
         return spec
@@ -120,7 +123,7 @@ class Searcher:
         if valid_attempts:
             # Order the jobs by trial, so that a trial can be pruned before any of its seeds has finished.
             jobs = {run_id: job for plan in plans for run_id, job in plan.jobs.items()}
-            executor.forget(self._plan(setups))
+            executor.supersede(self._plan(setups))
             executor.execute(replace(self._plan(setups), jobs=jobs), unwanted_runs)
         unwanted_runs()
         for attempt, plan in zip(valid_attempts, plans, strict=True):
@@ -228,7 +231,9 @@ class Searcher:
                 for key, field in kind.model_fields.items()
                 if key not in parameters and is_literal(field.default)
             }
-            digests.append(code.of_trick(kind, plugin, defaults, self._builder.code_aliases if plugin else [])[1])
+            digests.append(
+                code.of_trick(kind, plugin, defaults, self._builder.history.code_aliases if plugin else [])[1]
+            )
         return digests
 
     def _study(self, subject: Subject) -> Study:

@@ -1,7 +1,7 @@
 """Parquet files and Hugging Face datasets. Rows stay in Arrow format until they are needed."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +18,7 @@ BATCH_ROWS = 16_384
 
 
 class ArrowTable:
-    decimal_commas = False
+    decimal_commas = is_retyped = False
 
     def __init__(self, table: pa.Table, source: str, file: Path | None = None) -> None:
         """If `file` is given, `table` holds only its schema, and each column is read when it is first needed."""
@@ -53,7 +53,7 @@ class ArrowTable:
             batch_values = self._to_python(array)
             yield from (inside(value, fields) for value in batch_values) if fields else batch_values
 
-    def row(self, index: int) -> dict[str, Any]:
+    def row(self, index: int, as_text: Collection[str] = ()) -> dict[str, Any]:
         return {name: self._to_python(self._column(name).slice(index, 1))[0] for name in self.names}
 
     def place(self, index: int) -> Origin:

@@ -4,13 +4,21 @@ import ast
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from ablate.errors import Origin
 
 Column = tuple[str, ...]
 """A column's name, followed by the names of any nested fields."""
+
+
+SUMMARY_LABEL = re.compile(
+    r"(grand |sub ?|overall )?(means?|av(g|erages?)|median|std\w*|std\.? dev\w*|standard deviation|sd|sum|totals?|all|"
+    r"overall|summe|gesamt\w*|mittelwert|moyenne|promedio|合计|总计|平均)[.:]?( ?\(.*\))?",
+    re.IGNORECASE,
+)
+"""What spreadsheets and people call a row that sums up the others."""
 
 
 class Table(Protocol):
@@ -22,12 +30,16 @@ class Table(Protocol):
     def digest(self) -> str:
         """A hash of the table's contents."""
 
+    @property
+    def is_retyped(self) -> bool:
+        """Whether `row` gives values of other types than the text that `digest` hashes."""
+
     def __len__(self) -> int: ...
 
     def values(self, column: Column) -> Iterator[Any]:
         """The column's value in each row, or None where it is missing."""
 
-    def row(self, index: int) -> dict[str, Any]: ...
+    def row(self, index: int, as_text: Collection[str] = ()) -> dict[str, Any]: ...
 
     def place(self, index: int) -> Origin: ...
 

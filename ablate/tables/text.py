@@ -4,7 +4,7 @@ import csv
 import hashlib
 import io
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -30,7 +30,6 @@ class TextTable:
         self.names = list(dict.fromkeys(name for row in self.rows for name in row.values))
         self.decimal_commas = delimiter in (";", "\t")
         self._is_csv = delimiter is not None
-        self._types: dict[str, type] | None = None
 
     @cached_property
     def digest(self) -> str:
@@ -39,21 +38,28 @@ class TextTable:
             digest.update(json.dumps(row.values).encode())
         return digest.hexdigest()
 
+    @cached_property
+    def is_retyped(self) -> bool:
+        is_sparse = any(not row.values.get(name) for row in self.rows for name in self.names)
+        return self._is_csv and (is_sparse or any(kind is not str for kind in self._types.values()))
+
+    @cached_property
+    def _types(self) -> dict[str, type]:
+        return {name: _column_type(list(filter(None, self.values((name,))))) for name in self.names}
+
     def __len__(self) -> int:
         return len(self.rows)
 
     def values(self, column: Column) -> Iterator[Any]:
         return (inside(row.values.get(column[0]), column[1:]) for row in self.rows)
 
-    def row(self, index: int) -> dict[str, Any]:
-        """The row, with every column. As in Hugging Face's loader, numeric CSV columns are converted to numbers."""
+    def row(self, index: int, as_text: Collection[str] = ()) -> dict[str, Any]:
+        """As in Hugging Face's loader, numeric CSV columns are converted to numbers, except those in `as_text`."""
         values = self.rows[index].values
         if not self._is_csv:
             return {name: values.get(name) for name in self.names}
-        self._types = self._types or {
-            name: _column_type(list(filter(None, self.values((name,))))) for name in self.names
-        }
-        return {name: kind(values[name]) if values.get(name) else None for name, kind in self._types.items()}
+        types = self._types | dict.fromkeys(as_text, str)
+        return {name: kind(values[name]) if values.get(name) else None for name, kind in types.items()}
 
     def place(self, index: int) -> Origin:
         return self.rows[index].place

@@ -8,17 +8,61 @@ _BARE_BOX = re.compile(r"\\boxed +([^\s{$][^$\n]*)\$")  # Matches a box without 
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(.*)")
 _TITLE = re.compile(r"[A-Za-z]{2,}.*|\d+[.)]\s+[A-Z].*[^.]")
+_THOUGHT = r"(?:seed:)?(?:think|thinking|thought|reasoning)"
+_THINKING_START = re.compile(rf"[<\[◁]{_THOUGHT}[>\]▷]|<\|begin_of_thought\|>", re.IGNORECASE)
+_THINKING_END = re.compile(rf"[<\[◁]/{_THOUGHT}[>\]▷]|<\|end_of_thought\|>", re.IGNORECASE)
+_ANSWER_START = re.compile("<(?:final_)?answer>", re.IGNORECASE)
+_ANSWER_END = re.compile("</(?:final_)?answer>", re.IGNORECASE)
+_OPEN_ENDING = re.compile(
+    rf"(?:^(?:{_THINKING_START.pattern})(?:(?!{_THINKING_END.pattern}).)*"
+    rf"|(?:{_THINKING_START.pattern}|{_ANSWER_START.pattern}|####)\s*"
+    rf"|(?:{_ANSWER_START.pattern}\s*)?\$?{_BOX.pattern}[^{{}}\n]*(?:\{{[^{{}}\n]*)*)\Z",
+    re.IGNORECASE | re.DOTALL | re.MULTILINE,
+)
 
 
 def gold_answer(text: str) -> str:
     """Return the final answer of a worked solution, or the whole text if no answer is marked."""
-    text = text.strip()
+    text = answer_section(text).strip()
     last_line = _HASHES.search(text.rpartition("\n")[2])
     return last_box(text) or (last_line[1].strip() if last_line else after_hashes(text) or text)
 
 
 def marked_answer(response: str) -> str | None:
-    return last_box(response) or after_hashes(response)
+    section = answer_section(response)
+    return last_box(section) or after_hashes(section) or tagged_answer(response)
+
+
+def is_marked(response: str) -> bool:
+    """Whether the response finishes any thinking, and then marks an answer."""
+    return bool(marked_answer(response)) and not is_thinking(response)
+
+
+def answer_section(response: str) -> str:
+    """The part of a response that holds its final answer."""
+    tagged = tagged_answer(response)
+    return _ANSWER_START.split(after_thinking(response))[-1] if tagged is None else tagged
+
+
+def tagged_answer(response: str) -> str | None:
+    """The contents of the last pair of answer tags after the thinking."""
+    *closed, _ = _ANSWER_END.split(after_thinking(response))
+    opened = [parts[-1] for text in closed if len(parts := _ANSWER_START.split(text)) > 1]
+    return opened[-1].strip() if opened else None
+
+
+def after_thinking(response: str) -> str:
+    return _THINKING_END.split(response)[-1]
+
+
+def is_thinking(response: str) -> bool:
+    return bool(_THINKING_START.search(after_thinking(response)))
+
+
+def open_ending(prompt: str) -> str:
+    """The end of a prompt that opens a box, an answer or a thinking section for the response to close."""
+    ending = _OPEN_ENDING.search(prompt)
+    return ending.group() if ending else ""
 
 
 def after_hashes(text: str) -> str | None:

@@ -1,15 +1,18 @@
 """Finds a table's question and answer columns, in verl's, TRL's or a custom layout, and turns rows into problems."""
 
 import re
-from collections.abc import Iterable, Iterator
-from itertools import compress, islice, repeat
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from itertools import compress, repeat
 from typing import Any
 
 from numpy.typing import NDArray
 
 from ablate.errors import InputError, Origin, unknown
+from ablate.tables.numbers import decimal_mark
 from ablate.tables.table import Column, Table, folded, inside, matching, unpacked
 from ablate.tasks.fields import answer_of, as_text, prompt_of
+from ablate.tasks.flaws import flaws_of
 from ablate.tasks.problem import Messages, Problem
 from ablate.tasks.problems import facts_of
 
@@ -18,11 +21,13 @@ DEFAULT_COLUMNS = {
     "answer": ("reward_model.ground_truth", "ground_truth", "answer", "final_answer", "solution"),
     "response": ("response", "completion", "solution_str", "output"),
 }
+OTHER_QUESTION_COLUMNS = ("input", "instruction", "query", "text", "conversation", "conversations")
 HEADINGS = [name.partition(".")[0] for names in DEFAULT_COLUMNS.values() for name in names]
 STRUCT_COLUMNS = ("reward_model", "extra_info")
-MEDIA_COLUMNS = ("image", "images", "videos", "audios")
+MEDIA_COLUMN = re.compile(r"(image|img|video|audio)s?(_?(\d+|url|path|file)s?)?")
+SET_DECIMAL = "Set the source's `decimal`, or --decimal, to ',' or '.'."
 DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))")
-MAX_ROWS_SEARCHED = 1000
+SEPARATED_NUMBER = re.compile(r"-?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?")
 
 
 def _find_column(table: Table, name: str) -> Column | None:
@@ -32,7 +37,7 @@ def _find_column(table: Table, name: str) -> Column | None:
     first, *fields = name.split(".")
     if fields and (outer := matching(first, table.names)):
         column = (outer, *fields)
-        return column if any(value is not None for value in islice(table.values(column), MAX_ROWS_SEARCHED)) else None
+        return column if any(value is not None for value in table.values(column)) else None
     return None
 
 
@@ -57,10 +62,11 @@ def missing(table: Table, role: str) -> InputError:
     return InputError(message, Origin(table.place(0).source))
 
 
-def whole_row(table: Table, index: int) -> dict[str, Any]:
+def whole_row(table: Table, index: int, as_text: Collection[str] = ()) -> dict[str, Any]:
     """The row as a user's reward function receives it."""
     return {
-        name: unpacked(value) if folded(name) in STRUCT_COLUMNS else value for name, value in table.row(index).items()
+        name: unpacked(value) if folded(name) in STRUCT_COLUMNS else value
+        for name, value in table.row(index, as_text).items()
     }
 
 
@@ -72,7 +78,14 @@ class Reader:
     """
 
     def __init__(
-        self, table: Table, question: str | None, answer: str | None, *, graded: bool, needs_question: bool = True
+        self,
+        table: Table,
+        question: str | None,
+        answer: str | None,
+        *,
+        graded: bool,
+        decimal: str | None = None,
+        needs_question: bool = True,
     ) -> None:
         self._table = table
         self._graded = graded
@@ -82,21 +95,24 @@ class Reader:
             raise missing(table, "question")
         if graded and not self._answer:
             raise missing(table, "answer")
-        for name in table.names:
-            if name in MEDIA_COLUMNS and any(islice(table.values((name,)), MAX_ROWS_SEARCHED)):
-                raise InputError(f"the column {name!r} is not empty, but prompts must be text only.", table.place(0))
+        self._decimal = decimal
+        chosen = [column[0] for column in (self._question, self._answer) if column]
+        self._text_columns = [name for name in table.names if name in chosen or folded(name) in HEADINGS]
 
     def facts(self, wanted: Iterable[bool]) -> NDArray[Any]:
         """Validates the rows where `wanted` is true, and returns a `FACTS` record for each one."""
         index = 0
 
-        def rows() -> Iterator[tuple[int, str, Messages, str]]:
+        def rows() -> Iterator[tuple[int, str, Messages, str, int]]:
             nonlocal index
             assert self._question
             answers = self._table.values(self._answer) if self._answer else repeat(None)
-            pairs = zip(self._table.values(self._question), answers, strict=False)
-            for index, (prompt, truth) in compress(enumerate(pairs), wanted):
-                yield index, *self._read(prompt, truth, index)
+            names = [name for name in self._table.names if MEDIA_COLUMN.fullmatch(folded(name))]
+            media = zip(*(self._table.values((name,)) for name in names), strict=True) if names else repeat(())
+            cells = zip(self._table.values(self._question), answers, media, strict=False)
+            for index, (prompt, truth, row_media) in compress(enumerate(cells), wanted):
+                question, messages, answer = self._read(prompt, truth, index)
+                yield index, question, messages, answer, flaws_of(question, prompt, truth, row_media)
 
         try:
             return facts_of(rows())
@@ -106,12 +122,12 @@ class Reader:
             ) from None
 
     def problem(self, index: int) -> Problem:
-        row = whole_row(self._table, index)
+        row = whole_row(self._table, index, self._text_columns)
         prompt, truth = (
             inside(row[column[0]], column[1:]) if column else None for column in (self._question, self._answer)
         )
         question, messages, answer = self._read(prompt, truth, index)
-        return Problem(question, answer, None, messages, truth, row)
+        return Problem(question, answer, None, messages, truth, row, self._table.place(index))
 
     def _read(self, prompt: Any, truth: Any, index: int) -> tuple[str, Messages, str]:
         column = self._question
@@ -125,10 +141,33 @@ class Reader:
             if not self._graded:
                 return question, messages, "" if truth is None else as_text(truth) or str(truth)
             answer = answer_of(truth)
-            if self._table.decimal_commas and DECIMAL_COMMA.fullmatch(answer):
+            if self._table.decimal_commas and not self._decimal and DECIMAL_COMMA.fullmatch(answer):
                 raise InputError(
-                    f"holds {answer}, which is ambiguous. Use a decimal point, or a space after the comma in a list."
+                    f"holds {answer}, which is ambiguous. Use a decimal point, or a space after the comma in a list. "
+                    + SET_DECIMAL
                 )
         except InputError as error:
             raise InputError(f"column {'.'.join(column or ())!r} {error}", self._table.place(index)) from None
+        has_mark = self._decimal or (self._table.decimal_commas and "," in answer)
+        if has_mark and SEPARATED_NUMBER.fullmatch(answer) and self._answer_mark == ",":
+            answer = answer.replace(".", "").replace(",", ".")
         return question, messages, answer
+
+    @cached_property
+    def _answer_mark(self) -> str:
+        assert self._answer
+        values = self._table.values(self._answer)
+        return self._decimal or decimal_mark(values, self._table.place, ".".join(self._answer), SET_DECIMAL)
+
+
+def richer_question_column(table: Table, used: str, distinct_questions: int, rows: NDArray[Any]) -> str | None:
+    """A column that may hold the real questions, because it has at least twice as many different values in `rows`."""
+    wanted = set(rows.tolist())
+    for name in table.names:
+        if name != used and folded(name) in (*DEFAULT_COLUMNS["question"], *OTHER_QUESTION_COLUMNS):
+            seen = set()
+            for value in compress(table.values((name,)), map(wanted.__contains__, range(len(table)))):
+                seen.add(hash(" ".join(str(value).split())))
+                if len(seen) >= 2 * distinct_questions:
+                    return name
+    return None

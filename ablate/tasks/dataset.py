@@ -10,6 +10,7 @@ from ablate.config import RunConfig
 from ablate.config.rewards import READS_THE_ANSWER, FunctionReward, Reward
 from ablate.config.sources import Source
 from ablate.errors import InputError
+from ablate.tasks import flaws
 from ablate.tasks.problem import Split
 from ablate.tasks.problems import Problems
 from ablate.tasks.sources import name_of, read_source
@@ -28,6 +29,8 @@ class Dataset:
     """How many training problems were removed because they are in an evaluation set."""
     columns: dict[str, str]
     """For each split that a user's reward function scores, a hash of all the columns of its sources."""
+    corrections: tuple[str, ...] = ()
+    """Holds `csv` if a reward function gets values from a CSV file that `columns` would confuse with JSON's text."""
 
     def parts(self) -> list[Problems]:
         return [self.train, self.validation, *self.eval.values()]
@@ -55,6 +58,7 @@ def load_dataset(config: RunConfig) -> Dataset:
     data, max_problems = config.data, config.eval.problems
     notes: list[str] = []
     columns: dict[str, str] = {}
+    corrections: set[str] = set()
 
     def read(source: Source, split: Split, rewards: list[Reward]) -> dict[str, Problems]:
         try:
@@ -64,6 +68,7 @@ def load_dataset(config: RunConfig) -> Dataset:
         notes.extend(loaded.notes)
         if loaded.tables and any(isinstance(each, FunctionReward) for each in rewards):
             columns[split] = columns.get(split, "") + loaded.digest_of_rows()
+            corrections.update(["csv"] * any(table.is_retyped for table in loaded.tables))
         return loaded.sets
 
     (train,) = read(data.train, "train", config.rewards + ([] if data.eval else config.eval.rewards)).values()
@@ -88,7 +93,12 @@ def load_dataset(config: RunConfig) -> Dataset:
         reserved.append(problems.keys)
         validation = problems.sample(max_problems or (HELD_OUT_PROBLEMS if data.validation.task else None))
     kept = _without(train, np.concatenate(reserved).tolist(), "train", notes)
-    return Dataset(kept, validation, evaluated, tuple(notes), overlap, columns)
+    for key, problems in (("train", kept), ("validation", validation), *(("eval", x) for x in evaluated.values())):
+        try:
+            notes.extend(flaws.check(problems))
+        except InputError as error:
+            raise InputError(str(error), keys=[f"data.{key}"]) from None
+    return Dataset(kept, validation, evaluated, tuple(notes), overlap, columns, tuple(corrections))
 
 
 def _without(problems: Problems, reserved: list[int], split: Split, notes: list[str]) -> Problems:

@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from ablate.errors import Origin
 from ablate.seeds import derive_seed
+from ablate.tasks.answers import open_ending
 
 Split = Literal["train", "validation", "eval"]
 Messages = tuple[tuple[str, str], ...]
@@ -21,6 +23,7 @@ class Problem:
     truth: Any = field(default=None, compare=False)
     """The answer column's raw value."""
     row: dict[str, Any] = field(default_factory=dict, compare=False)
+    place: Origin | None = field(default=None, compare=False)
 
     @cached_property
     def key(self) -> int:
@@ -29,6 +32,12 @@ class Problem:
     @property
     def system(self) -> str:
         return "\n\n".join(content for role, content in self.messages if role == "system")
+
+    @property
+    def prefill(self) -> str:
+        """The start of the response, if the problem supplies one."""
+        role, content = self.messages[-1] if self.messages else ("user", self.question)
+        return content if role == "assistant" else open_ending(content)
 
     @property
     def split(self) -> Split:

@@ -17,7 +17,7 @@ from ablate.tasks.answers import YES_NO
 from ablate.tasks.problem import Messages, Problem, key_of
 
 FACTS = np.dtype(
-    [(name, np.int64) for name in ("key", "system", "prompt", "answer", "bytes", "turns", "yes_no", "row")]
+    [(name, np.int64) for name in ("key", "system", "prompt", "answer", "bytes", "turns", "yes_no", "flaws", "row")]
 )
 """`system`, `prompt` and `answer` are checksums, and `bytes` is the size of the prompt's text."""
 
@@ -30,7 +30,7 @@ class Problems:
 
     @classmethod
     def of(cls, problems: Sequence[Problem]) -> "Problems":
-        rows = ((row, problem.question, problem.messages, problem.answer) for row, problem in enumerate(problems))
+        rows = ((row, problem.question, problem.messages, problem.answer, 0) for row, problem in enumerate(problems))
         return cls(problems.__getitem__, facts_of(rows))
 
     @classmethod
@@ -83,10 +83,10 @@ class Problems:
         return hashlib.sha256(b"".join(self.facts[name].tobytes() for name in ("key", "prompt", "answer"))).hexdigest()
 
 
-def facts_of(rows: Iterable[tuple[int, str, Messages, str]]) -> NDArray[Any]:
-    """Builds a `FACTS` record from each row's number, question, messages and answer."""
+def facts_of(rows: Iterable[tuple[int, str, Messages, str, int]]) -> NDArray[Any]:
+    """Builds a `FACTS` record from each row's number, question, messages, answer and flaws."""
     flat, checksum = array("q"), zlib.crc32
-    for row, question, messages, answer in rows:
+    for row, question, messages, answer, flaws in rows:
         system = prompt = size = 0
         for role, content in messages or (("", question),):
             text = content.encode()
@@ -94,5 +94,7 @@ def facts_of(rows: Iterable[tuple[int, str, Messages, str]]) -> NDArray[Any]:
             if role == "system":
                 system = checksum(text, system)
         yes_no = answer.lower() in YES_NO
-        flat.extend((key_of(question), system, prompt, checksum(answer.encode()), size, len(messages), yes_no, row))
+        flat.extend(
+            (key_of(question), system, prompt, checksum(answer.encode()), size, len(messages), yes_no, flaws, row)
+        )
     return np.frombuffer(flat, FACTS)

@@ -60,8 +60,8 @@ def _read(settings: str, use: Split, graded: bool, stamps: tuple[object, ...]) -
     name, tables = name_of(source), _tables(source, use)
     parts = []
     for index, table in enumerate(tables):
-        reader = columns.Reader(table, source.question, source.answer, graded=graded)
-        check = partial(reader.facts, tiers.wanted_rows(table, source.where))
+        reader = columns.Reader(table, source.question, source.answer, graded=graded, decimal=source.decimal)
+        check = partial(reader.facts, tiers.wanted_rows(table, source))
         # Hub datasets are not cached, because we cannot tell whether one changed after another process read it.
         facts = check() if source.hub else row_cache.cached((settings, use, graded, stamps, index), check)
         parts.append(Problems(reader.problem, facts))
@@ -71,10 +71,10 @@ def _read(settings: str, use: Split, graded: bool, stamps: tuple[object, ...]) -
     difficulty = None
     if source.pick != "random":
         difficulty = np.concatenate(
-            [tiers.numbers(table, source.difficulty, part.facts["row"]) for table, part in pairs]
+            [tiers.numbers(table, source.difficulty, part.facts["row"], source.decimal) for table, part in pairs]
         )
     labels = np.concatenate([_labels(table, source, part) for table, part in pairs]) if source.by else None
-    sets, notes = {}, []
+    sets, notes = {}, _check_repeats(rows, tables[0], source, name)
     for label in [name] if labels is None else _distinct_labels(labels):
         members = np.arange(len(rows)) if labels is None else np.flatnonzero(labels == label)
         problems = rows if labels is None else rows.take(members)
@@ -92,6 +92,23 @@ def _read(settings: str, use: Split, graded: bool, stamps: tuple[object, ...]) -
             sets[label] = tiers.tier(sets[label], None if difficulty is None else difficulty[members][unique], source)
             notes.append(f"{label}: chose {len(sets[label])} of {len(unique)} problems.")
     return LoadedSource(sets, tuple(notes), tuple(tables), source.answer)
+
+
+def _check_repeats(rows: Problems, table: Table, source: Source, name: str) -> list[str]:
+    """Some files keep one instruction in `prompt`, and the questions in another column."""
+    distinct = len(rows.first_occurrences("system"))
+    column = ".".join(columns.column_for(table, "question", source.question) or ())
+    if 2 * distinct > len(rows) or not (
+        other := columns.richer_question_column(table, column, distinct, rows.facts["row"])
+    ):
+        return []
+    message = (
+        f"{name}: {len(rows) - distinct} of {len(rows)} rows repeat an earlier value of the column {column!r}, but "
+        f"differ in the column {other!r}. If that one holds the questions, set `question: {other}`."
+    )
+    if source.question:
+        return [message]
+    raise InputError(f"{message} Otherwise set `question: {column}`.")
 
 
 def _tables(source: Source, use: Split) -> list[Table]:

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from functools import cache, partial
 from itertools import repeat
 from typing import Any
 
@@ -10,38 +11,57 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ablate.config.sources import RowRange, Source
-from ablate.errors import InputError
+from ablate.errors import InputError, Origin
+from ablate.tables.numbers import decimal_mark, parse_number
 from ablate.tables.table import Table, clean
-from ablate.tasks.columns import named
+from ablate.tasks.columns import SET_DECIMAL, named
 from ablate.tasks.problems import Problems
 
-NUMBER = re.compile(r"(?:level )?([-+]?(?:\d+[.,]?\d*|\.\d+)(?:e[-+]?\d+)?)", re.ASCII)
+LEVEL = re.compile(r"^level (?=[-+.\d])")
 
 
-def wanted_rows(table: Table, where: Mapping[str, str | list[str] | RowRange]) -> Iterable[bool]:
-    if not where:
+def wanted_rows(table: Table, source: Source) -> Iterable[bool]:
+    if not source.where:
         return repeat(True)
     rows = list(range(len(table)))
     # Ranges come last, so that rows excluded by another filter need not hold a number.
-    for name, wanted in sorted(where.items(), key=lambda condition: isinstance(condition[1], RowRange)):
+    for name, wanted in sorted(source.where.items(), key=lambda condition: isinstance(condition[1], RowRange)):
         if isinstance(wanted, RowRange):
             low, high = -math.inf if wanted.min is None else wanted.min, math.inf if wanted.max is None else wanted.max
-            rows = [row for row, value in zip(rows, numbers(table, name, rows), strict=True) if low <= value <= high]
+            values = numbers(table, name, rows, source.decimal)
+            rows = [row for row, value in zip(rows, values, strict=True) if low <= value <= high]
         else:
-            allowed = set(map(_comparable, [wanted] if isinstance(wanted, str) else wanted))
-            values = list(table.values(named(table, name)))
-            rows = [row for row in rows if _comparable(values[row]) in allowed]
+            is_allowed = _matches(table, name, [wanted] if isinstance(wanted, str) else wanted, source.decimal)
+            rows = [row for row in rows if is_allowed[row]]
     return map(set(rows).__contains__, range(len(table)))
 
 
-def numbers(table: Table, name: str, rows: Iterable[int]) -> list[float]:
+def numbers(table: Table, name: str, rows: Iterable[int], decimal: str | None) -> list[float]:
     """The column's numbers in these rows. They may be written as text, including MATH's `Level 3`."""
     values, parsed = list(table.values(named(table, name))), []
+    comparable = list(map(_comparable, values))
+    parse = cache(partial(parse_number, mark=decimal or decimal_mark(comparable, table.place, name, SET_DECIMAL)))
     for row in rows:
-        if not isinstance(number := _comparable(values[row]), float):
+        if (number := parse(comparable[row])) is None:
             raise InputError(f"column {name!r} must hold a number, but holds {values[row]!r:.60}.", table.place(row))
         parsed.append(number)
     return parsed
+
+
+def _matches(table: Table, name: str, wanted: list[str], decimal: str | None) -> list[bool]:
+    """Whether each row has one of the wanted values, as text or as a number."""
+    values, allowed = list(map(_comparable, table.values(named(table, name)))), set(map(_comparable, wanted))
+    if any(parse_number(value, mark) is not None for value in allowed for mark in ".,"):
+        with_commas = [value for value in allowed if "," in str(value)]  # The sweep's own numbers use a point.
+        mark = decimal or decimal_mark(
+            [*values, *with_commas],
+            lambda row: table.place(row) if row < len(table) else Origin("where"),
+            name,
+            SET_DECIMAL,
+        )
+        targets = {parse_number(value, mark if value in with_commas else ".") for value in allowed} - {None}
+        allowed = {value for value in set(values) if value in allowed or parse_number(value, mark) in targets}
+    return [value in allowed for value in values]
 
 
 def tier(problems: Problems, difficulty: NDArray[np.float64] | None, source: Source) -> Problems:
@@ -66,6 +86,6 @@ def tier(problems: Problems, difficulty: NDArray[np.float64] | None, source: Sou
 
 
 def _comparable(value: Any) -> float | str:
-    text = clean(value).casefold()
-    number = NUMBER.fullmatch(text)
-    return float(number[1].replace(",", ".")) if number and math.isfinite(float(number[1].replace(",", "."))) else text
+    """A typed number stays a number, so that its text does not count as evidence of the decimal separator."""
+    number = None if isinstance(value, str) else parse_number(value, ".")
+    return number if number is not None else LEVEL.sub("", clean(value).casefold())

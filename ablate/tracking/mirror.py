@@ -3,6 +3,7 @@
 import json
 import os
 import select
+import sqlite3
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -13,11 +14,24 @@ from ablate.errors import InputError, Origin
 from ablate.terminal import tell
 
 DATABASE = "mlflow.db"
+ARTIFACTS = "mlartifacts"
 SILENCE_SECONDS = 120
 
 
 def users_tracking_uri() -> str | None:
     return os.environ.get("MLFLOW_TRACKING_URI") or None
+
+
+def follow_move(out: Path) -> None:
+    """MLflow stores the absolute paths of artifacts. Point them into `out`, wherever that is now."""
+    place = (out.resolve() / ARTIFACTS).as_uri()
+    with closing(sqlite3.connect(out / DATABASE, timeout=60)) as database, database:
+        for (old,) in database.execute("SELECT DISTINCT artifact_location FROM experiments").fetchall():
+            if old != place and old.endswith(f"/{ARTIFACTS}"):
+                database.execute(
+                    "UPDATE experiments SET artifact_location = ? WHERE artifact_location = ?", (place, old)
+                )
+                database.execute("UPDATE runs SET artifact_uri = replace(artifact_uri, ?, ?)", (f"{old}/", f"{place}/"))
 
 
 def mlflow_enabled() -> bool:

@@ -36,7 +36,7 @@ from ablate.records.manifest import (
     stored_manifests,
 )
 from ablate.records.run_folder import RunFolder, Status
-from ablate.tracking.mirror import DATABASE, users_tracking_uri
+from ablate.tracking.mirror import ARTIFACTS, DATABASE, follow_move, users_tracking_uri
 
 POLL_SECONDS = 3
 MAX_BATCH_METRICS, MAX_BATCH_PARAMS, MAX_VALUE_LENGTH, MAX_NAME_LENGTH = 1000, 100, 6000, 250
@@ -65,12 +65,15 @@ class Tracker:
         if experiment := self._client.get_experiment_by_name(sweep):
             self._experiment = experiment.experiment_id
         else:
-            artifacts = None if users_tracking_uri() else (out / "mlartifacts").as_uri()
+            artifacts = None if users_tracking_uri() else (out / ARTIFACTS).as_uri()
             self._experiment = self._client.create_experiment(sweep, artifacts)
         self._mlflow_runs: dict[str, tuple[str, dict[str, str]]] = {
             run.data.tags.get("ablate.key", ""): (run.info.run_id, run.data.tags)
             for run in _runs_of(self._client, self._experiment)
         }
+        if not users_tracking_uri():  # The store in `out` is ours alone, even if the folder has moved.
+            known = [tags["ablate.store"] for _, tags in self._mlflow_runs.values() if "ablate.store" in tags]
+            self._store = known[0] if known else self._store
 
     def copy_runs(self, heartbeat: Callable[[], None]) -> None:
         """Read the stored plans again on every call, because a pilot or a search adds runs as it goes."""
@@ -98,7 +101,7 @@ class Tracker:
         # Read in this order, so that a run that ends meanwhile is not marked as killed or closed without its last
         # steps.
         running, outcome = folder.is_running(), folder.outcome()
-        if provenance is None:
+        if provenance is None or folder.is_superseded() or folder.void_reason():
             return
         label = run_label(variant, seed)
         key = f"{provenance['attempt']}:{hashlib.sha256(label.encode()).hexdigest()[:16]}"
@@ -222,6 +225,7 @@ def _local_store(out: Path) -> str:
             leftover.unlink()
         MlflowClient(f"sqlite:///{partial}").search_experiments()
         partial.rename(DATABASE)
+    follow_move(out)
     return f"sqlite:///{DATABASE}"
 
 

@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 from ablate.config import RunConfig
 from ablate.records import files
 from ablate.records.checkpoints import Checkpoints
+from ablate.records.metrics import relabelled, reward_labels
 from ablate.records.run_folder import RunFolder
 from ablate.train.distributed import World
 from ablate.train.protocols import Learner
@@ -55,7 +56,8 @@ class Checkpointer:
                 dcp.save(self.learner.state(), storage_writer=writer)
             if self.world.is_main:
                 files.write_json(partial / "position.json", asdict(position))
-                for record in (*self.folder.path.glob("*.jsonl"), *self.folder.path.glob("provenance.json")):
+                described_by = [self.folder.path / f"{name}.json" for name in ("provenance", "config")]
+                for record in (*self.folder.path.glob("*.jsonl"), *filter(Path.exists, described_by)):
                     shutil.copyfile(record, partial / record.name)
 
     def restore(self, checkpoint: Path) -> Position:
@@ -73,7 +75,9 @@ class Checkpointer:
         """
         scheduled = self.config.evaluation_steps()
         rows = {path.stem: files.read_lines(path) for path in checkpoint.glob("*.jsonl")}
+        record, labels = files.read_json(checkpoint / "config.json"), [reward.label for reward in self.config.rewards]
         for row in rows["metrics"]:
+            row["metrics"] = relabelled(row["metrics"], reward_labels(record["config"]) if record else labels, labels)
             if row["step"] not in scheduled:
                 prefixes = ("eval/", "validation/", "time/eval")
                 row["metrics"] = {key: value for key, value in row["metrics"].items() if not key.startswith(prefixes)}

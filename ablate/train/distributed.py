@@ -48,10 +48,6 @@ class World:
         return tensor
 
 
-def needs_process_group(config: RunConfig) -> bool:
-    return config.train.sharded or config.rollout.engine == "vllm"
-
-
 def join(config: RunConfig, rendezvous: Rendezvous) -> World:
     """Join the run's process group. Each rank sees at most one GPU, so its local rank is always 0."""
     size = config.train.ranks

@@ -9,7 +9,7 @@ from ablate.config import RunConfig
 from ablate.records.metrics import pass_at_ks
 from ablate.records.run_folder import RunFolder
 from ablate.rewards.grader import mean_details
-from ablate.rewards.marks import FORMATTED
+from ablate.rewards.marks import FORMATTED, REWARDED_UNMARKED
 from ablate.seeds import derive_seed
 from ablate.tasks.dataset import Dataset
 from ablate.tasks.problems import Problems
@@ -55,7 +55,12 @@ class Evaluator:
         self.folder.append("evaluations", [{**label, "scores": scores}])
         if last:
             self.folder.append(
-                "responses", ({**label, **response.to_record()} for group in groups for response in group)
+                "responses",
+                (
+                    {**label, **response.to_record(), "ids": response.completion.ids}
+                    for group in groups
+                    for response in group
+                ),
             )
         return summarise(groups)
 
@@ -84,7 +89,7 @@ def summarise(groups: Sequence[Group]) -> dict[str, float]:
         "truncated": fmean(response.completion.truncated for response in responses),
         "grader_errors": fmean(response.grade.fault == "error" for response in responses),
         "grader_timeouts": fmean(response.grade.fault == "timeout" for response in responses),
-        **({"formatted": details[FORMATTED]} if FORMATTED in details else {}),
+        **{name.removeprefix("grader/"): details[name] for name in (FORMATTED, REWARDED_UNMARKED) if name in details},
     }
 
 

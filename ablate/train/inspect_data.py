@@ -99,7 +99,7 @@ def sample_problems(
                 "cpu",
             )
         model = load_model(folder, device, trust_remote_code=config.model.trust_remote_code)
-        responder = stack.enter_context(open_responder(config, folder, model, tokenizer, fitted.longest, world))
+        responder = stack.enter_context(open_responder(config, folder, model, tokenizer, fitted, world))
         eval_grader = responder.grader.for_evaluation(config.eval.rewards)
         for start in range(0, len(results.problems), PROBLEMS_PER_BATCH):
             problems = list(results.problems.take(np.arange(len(results.problems))[start : start + PROBLEMS_PER_BATCH]))
@@ -109,7 +109,10 @@ def sample_problems(
             )
             eval_grades = eval_grader.grade(
                 [
-                    [Attempt(response.problem, response.text, response.completion.ids) for response in group]
+                    [
+                        Attempt(each.problem, each.text, each.completion.ids, 0, tokenizer.prefill(each.problem))
+                        for each in group
+                    ]
                     for group in groups
                 ]
             )

@@ -1,7 +1,7 @@
 """The training loop, shared by every recipe, model and device."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from ablate.config import RunConfig, TrainConfig
+from ablate.recipe.finiteness import NotFiniteError
 from ablate.recipe.recipe import Recipe, critic_warmup, measured
 from ablate.recipe.tally import Tally
+from ablate.recipe.trick import Trick
 from ablate.records.metrics import SAMPLER_GAP
 from ablate.records.run_folder import Outcome
 from ablate.seeds import derive_seed
@@ -33,6 +35,7 @@ class Loop:
     weight_sync: WeightSync
     recorder: Recorder
     checkpointer: Checkpointer
+    after_step: Callable[[], None]
 
     def run(self, resume_from: Path | None, initial_metrics: dict[str, float]) -> Outcome:
         position = Position(tricks={trick.name: trick.first_state() for trick in self.config.recipe()})
@@ -46,6 +49,7 @@ class Loop:
                 position.step += 1
                 if starved := self._step(position):
                     return Outcome("starved", f"At step {position.step} {starved}.")
+                self.after_step()
                 self.checkpointer.save_if_due(position)
         except DivergedError as error:
             return Outcome("diverged", f"At step {position.step} {error}.")
@@ -66,7 +70,7 @@ class Loop:
                     self.weight_sync.after_update(step)
         metrics = self.recorder.measure(step, rollout, batch, tally)
         self.weight_sync.check(position, metrics)
-        position.tricks = {trick.name: trick.next_state(position.tricks[trick.name], metrics) for trick in recipe}
+        position.tricks = {trick.name: _next_state(trick, position.tricks[trick.name], metrics) for trick in recipe}
         self.recorder.record_step(step, rollout, metrics, stopwatch)
         return rollout.starved
 
@@ -101,6 +105,14 @@ class Loop:
                     tally.note(SAMPLER_GAP, gap)  # The learner's first forward pass over these tokens.
                 for name, value in statistics.items():
                     tally.note(f"{prefix}/{name}", value)
+
+
+def _next_state(trick: Trick, state: dict[str, float], metrics: dict[str, float]) -> dict[str, float]:
+    state = trick.next_state(state, metrics)
+    is_finite = all(math.isfinite(value) for value in state.values() if isinstance(value, float))
+    if not is_finite and all(map(math.isfinite, metrics.values())):
+        raise NotFiniteError(f"the trick {trick.name}.next_state returned {state}, although the metrics were finite.")
+    return state
 
 
 def minibatches(groups: torch.Tensor, config: TrainConfig, seed: int) -> Iterator[list[int]]:

@@ -1,5 +1,6 @@
 """Score a finished run again without training it."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 from ablate.config import RunConfig
 from ablate.records.run_folder import RunFolder
 from ablate.rewards.grader import Grader, tolerance
-from ablate.rewards.marks import Attempt
+from ablate.rewards.marks import Attempt, UnknownIds, schedule_of
 from ablate.tasks.dataset import Dataset
 from ablate.train.distributed import World
 from ablate.train.evaluation import Evaluator, combine, summarise
 from ablate.train.models import load_model
 from ablate.train.rollouts.responder import Group, Response
+from ablate.train.rollouts.tokenizer import Tokenizer
 from ablate.train.run import engines
 from ablate.train.types import Completion
 
@@ -34,7 +36,7 @@ def rescore(
     """
     last_step = config.train.steps
     if regrade:
-        if by_set := _regraded(config, source, dataset, folder):
+        if by_set := _regraded(config, source, dataset, Tokenizer(model_folder, config), folder):
             folder.record_step(last_step, combine({name: summarise(groups) for name, groups in by_set.items()}))
         return
     with engines(config, model_folder, dataset, world) as (_, responder, fitted):
@@ -46,7 +48,9 @@ def rescore(
             folder.record_step(last_step, evaluator.evaluate(last_step, last=True))
 
 
-def _regraded(config: RunConfig, source: RunFolder, dataset: Dataset, folder: RunFolder) -> dict[str, list[Group]]:
+def _regraded(
+    config: RunConfig, source: RunFolder, dataset: Dataset, tokenizer: Tokenizer, folder: RunFolder
+) -> dict[str, list[Group]]:
     problems = {
         (name, problem.system, problem.question): problem
         for set_name, eval_set in dataset.eval.items()
@@ -62,18 +66,25 @@ def _regraded(config: RunConfig, source: RunFolder, dataset: Dataset, folder: Ru
     for (name, system, question), rows in stored.items():
         if not (problem := problems.get((name, system, question)) or problems.get((None, system, question))):
             raise RuntimeError(f"the run answered the question {question!r:.80}, but it is not in data.eval.")
-        # Only the number of token ids was stored, so use placeholder ids.
-        attempts.append([Attempt(problem, row["response"], (0,) * row["length"], row["step"]) for row in rows])
+        prefill = tokenizer.prefill(problem)
+        attempts.append([Attempt(problem, row["response"], _ids(row), row["step"], prefill) for row in rows])
     max_faults = tolerance(config.train.max_reward_errors, sum(map(len, attempts)), config.eval.samples)
-    with closing(Grader().for_evaluation(config.eval.rewards)) as grader:
+    with closing(Grader(schedule=schedule_of(config, dataset)).for_evaluation(config.eval.rewards)) as grader:
         grades = grader.grade(attempts, max_faults)
     groups: dict[str, list[Group]] = {}
     for rows, group_attempts, group_grades in zip(stored.values(), attempts, grades, strict=True):
         group = tuple(
-            Response(attempt.problem, (), Completion(attempt.ids, (), row["truncated"]), attempt.response, grade)
+            Response(
+                attempt.problem, (), Completion((0,) * row["length"], (), row["truncated"]), attempt.response, grade
+            )
             for row, attempt, grade in zip(rows, group_attempts, group_grades, strict=True)
         )
         label = {key: rows[0][key] for key in ("step", "split", "set")}
         folder.append("responses", (label | response.to_record() for response in group))
         groups.setdefault(label["set"], []).append(group)
     return groups
+
+
+def _ids(row: dict[str, Any]) -> Sequence[int]:
+    """Release 0.1.0 stored only the number of ids."""
+    return tuple(row["ids"]) if "ids" in row else UnknownIds(row["length"])

@@ -1,6 +1,6 @@
 """Build the parts of one run and train it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from ablate.records.checkpoints import Checkpoints
 from ablate.records.diagnostics import pool
 from ablate.records.run_folder import Outcome, RunFolder
 from ablate.rewards.grader import Grader
+from ablate.rewards.marks import schedule_of
 from ablate.seeds import derive_seed
 from ablate.tasks.dataset import Dataset
 from ablate.train.checkpointing import Checkpointer
@@ -41,6 +42,7 @@ def train(
     world: World = SINGLE_RANK,
     checkpoints: Checkpoints | None = None,
     resume_from: Path | None = None,
+    after_step: Callable[[], None] = lambda: None,
 ) -> Outcome:
     """Train one run, writing to `folder`. The device and precision in `config` must already be resolved from `auto`."""
     torch.manual_seed(derive_seed(seed, "torch"))
@@ -50,7 +52,7 @@ def train(
         checkpointer = Checkpointer(config, learner, folder, world, checkpoints)
         weight_sync = WeightSync(config, learner, responder.sampler)
         recorder = Recorder(config, folder, world, responder.tokenizer, evaluator, weight_sync)
-        loop = Loop(config, seed, collector, learner, weight_sync, recorder, checkpointer)
+        loop = Loop(config, seed, collector, learner, weight_sync, recorder, checkpointer, after_step)
         outcome = loop.run(resume_from, fitted.metrics())
         if world.is_main and (steps := folder.rows("diagnostics")):
             folder.write("diagnostics", pool(steps))
@@ -68,25 +70,29 @@ def engines(
 ) -> Iterator[tuple[Learner, Responder, Fitted]]:
     torch.set_num_threads(config.train.threads)
     model, tokenizer = load_model(folder, trust_remote_code=config.model.trust_remote_code), Tokenizer(folder, config)
+    if tokenizer.turn_end:  # So that the exported model also stops there.
+        model.generation_config.eos_token_id = sorted(tokenizer.eos_ids)
     fitted = fit(dataset, tokenizer)
     learner = TorchLearner(model, config.train, config.rollout.temperature, needs(config.recipe()), world, config.lora)
     if config.samples_from_a_copy and config.rollout.engine == "torch":
         model = load_model(folder, config.train.device, trust_remote_code=config.model.trust_remote_code)
-    with open_responder(config, folder, model, tokenizer, fitted.longest, world) as responder:
+    with open_responder(config, folder, model, tokenizer, fitted, world) as responder:
         responder.sampler.load(learner.weights())
         yield learner, responder, fitted
 
 
 @contextmanager
 def open_responder(
-    config: RunConfig, folder: Path, model: PreTrainedModel, tokenizer: Tokenizer, longest_prompt: int, world: World
+    config: RunConfig, folder: Path, model: PreTrainedModel, tokenizer: Tokenizer, fitted: Fitted, world: World
 ) -> Iterator[Responder]:
     sampler: Sampler
     if config.rollout.engine == "vllm":
-        context = longest_prompt + tokenizer.response_limit
-        sampler = VllmSampler(folder, model, tokenizer.stop_ids, config, world, context)
+        context = fitted.longest + tokenizer.response_limit
+        sampler = VllmSampler(folder, model, tokenizer.stop_ids, config, world, context, tokenizer.stop_strings)
     else:
         batch_size, precision = config.rollout.batch_size, config.train.precision
-        sampler = TorchSampler(model, tokenizer.stop_ids, batch_size=batch_size, precision=precision)
-    with closing(Grader(config.rewards, config.train.threads)) as grader:
+        sampler = TorchSampler(
+            model, tokenizer.stop_ids, tokenizer.stop_strings, batch_size=batch_size, precision=precision
+        )
+    with closing(Grader(config.rewards, config.train.threads, schedule_of(config, fitted.dataset))) as grader:
         yield Responder(sampler, tokenizer, grader, world, config.train.max_reward_errors)

@@ -15,6 +15,7 @@ from ablate.train.rollouts.rollout import Rollout
 from ablate.train.types import StaleWeightsError
 
 ROUNDING_GAP = 1e-4
+MAX_FIRST_GAP = 0.5  # Far above what rounding to bf16 gives.
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ class WeightSync:
         Also record whether the next step may reuse the sampler's log-probabilities.
         """
         gap = metrics.get(SAMPLER_GAP, 0)
+        if position.step == 1 and gap > MAX_FIRST_GAP:
+            raise RuntimeError(
+                f"before any update, the sampler's log-probabilities differ from the learner's by {gap:.2g} on "
+                f"average, so {self.config.rollout.engine} does not compute this model as transformers does."
+            )
         if gap > self.sampler.max_logp_gap and not self._lags_at(position.step):
             raise StaleWeightsError(
                 f"the sampler's log-probabilities differ from the learner's by {gap:.2g} on average."

@@ -15,6 +15,8 @@ base:
       - {name: amc23, hub: math-ai/amc23, split: test, question: question, answer: answer}
       - {name: aime24, hub: HuggingFaceH4/aime_2024, split: train, question: problem, answer: answer}
       - {name: aime25, hub: math-ai/aime25, split: test, question: problem, answer: answer}
+  # Without this, a response that is cut off while thinking could earn reward for a guess that it never committed to.
+  rewards: [task: {require_marked: true}]
   rollout:
     engine: vllm
     prompts: 128

@@ -127,14 +127,12 @@ def test_each_benchmark_has_its_own_scores_and_effect(tmp_path):
     assert (found["centred", None]["effect"], found["plain", "aime"]["effect"]) == (0, None)
 
 
-def test_a_line_that_was_cut_off_is_ignored_but_damage_and_newer_formats_are_named(tmp_path):
-    manifest = stored_sweep(tmp_path, SWEEP, SCORES)
+def test_a_running_runs_last_line_may_be_cut_off_but_damage_and_newer_formats_are_named(tmp_path):
+    manifest = stored_sweep(tmp_path, SWEEP, SCORES, status="pending")
     metrics = tmp_path / "store" / manifest.runs()[0][2] / "metrics.jsonl"
     whole = metrics.read_text()
     metrics.write_text(whole + '{"format_version": 1, "st')
-    assert analyse(manifest, tmp_path).runs[0].score == 0.5
-    metrics.write_text(whole[:-20])
-    assert analyse(manifest, tmp_path).runs[0].outcome.status == "failed"
+    assert len(analyse(manifest, tmp_path).runs[0].metrics.steps) == 5
     for line, message in (("oops\n", r"metrics\.jsonl:6: .* damaged"), ('{"format_version": 2}\n', "Upgrade ablate")):
         metrics.write_text(whole + line)
         with pytest.raises(InputError, match=message):

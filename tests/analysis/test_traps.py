@@ -187,3 +187,12 @@ def test_overlong_prompts_are_counted_and_unlike_evaluations_are_a_trap(tmp_path
     found = made_up(tmp_path, "arms: {short: {}, long: {data.system: '1 2'}}", metrics, "data.overlong=filter")
     assert [trap.arm for trap in found.traps if trap.kind == "unlike_problems"] == ["long"]
     assert "data.eval: removed 3 overlong prompts." in found.summary()["notes"]
+
+
+@pytest.mark.parametrize(("batches", "is_trapped"), [(1, True), (4, False)])
+def test_the_fault_rate_is_over_all_sampled_responses(tmp_path, batches, is_trapped):
+    step = {"eval/accuracy": 0.5, "grader/errors": 2, "response/length": 10, "tokens/generated": 1280 * batches}
+    findings = made_up(
+        tmp_path, "seeds: 1\narms: {a: {}}", lambda *_: step, "rollout.prompts=16", "rollout.group_size=8"
+    )
+    assert ("grader_errors" in [trap.kind for trap in findings.traps]) == is_trapped

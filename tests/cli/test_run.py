@@ -8,10 +8,20 @@ import sys
 import psutil
 import pytest
 from mlflow import MlflowClient
-from tiny_models import save_model_that_fails_to_load
 
 from ablate.records.run_folder import RunFolder
-from support import QUICK, TWO_ARMS, cli, free_port, is_gone, running, stored_runs, wait_for, write
+from support import (
+    QUICK,
+    TWO_ARMS,
+    cli,
+    free_port,
+    is_gone,
+    plugin_that_fails_in_the_run,
+    running,
+    stored_runs,
+    wait_for,
+    write,
+)
 
 FIRST = ["run", "clip_higher", *QUICK, "--seeds", "2"]
 
@@ -109,14 +119,15 @@ def test_the_python_api_works_from_a_plain_script_and_shares_runs_between_sweeps
 
 
 def test_the_sweep_goes_on_past_divergence_starvation_failure_and_an_mlflow_outage(tmp_path):
-    save_model_that_fails_to_load(tmp_path / "broken")
+    plugin_that_fails_in_the_run(tmp_path)
     text = """
 seeds: 1
 arms:
   plain:
   wild: {train.lr: 1e30, architecture: neox}
   hungry: {tricks: [dynamic_sampling], rollout.max_tokens: 2}
-  broken: {model.path: broken}
+  broken: {tricks: [late]}
+plugins: [late.py]
 """
     down = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}"}
     done = cli("run", write(tmp_path / "s.yaml", text), *QUICK, "--json", cwd=tmp_path, env=down)

@@ -7,11 +7,11 @@ from contextlib import closing
 
 import psutil
 import pytest
-from tiny_models import save_model_that_fails_to_load, save_tiny_model
+from tiny_models import save_tiny_model
 
 from ablate.errors import InputError
 from ablate.launch.local import LocalLauncher, Need, Pool
-from support import finish, jobs_of, numbers, sums, write, write_rows
+from support import finish, jobs_of, numbers, plugin_that_fails_in_the_run, sums, write, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +47,9 @@ def test_a_crash_takes_no_other_run_with_it(launcher, tmp_path):
 
 
 def test_an_exception_fails_the_run_and_is_in_its_log(launcher, tmp_path):
-    model = save_model_that_fails_to_load(tmp_path / "model")
-    (folder,) = finish(launcher, jobs_of(launcher, tmp_path, f"model.path={model}")[:1])
-    assert folder.outcome().status == "failed"
+    arms = f"plugins: [{plugin_that_fails_in_the_run(tmp_path)}]\narms: {{a: {{tricks: [late]}}}}"
+    (folder,) = finish(launcher, jobs_of(launcher, tmp_path, arms=arms))
+    assert vars(folder.outcome()) == {"status": "failed", "reason": "KeyError: 'absent' (late.py, line 8)"}
     assert "Traceback" in folder.log.read_text()
 
 

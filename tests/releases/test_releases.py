@@ -4,12 +4,11 @@ Each archive beside this file is a user's folder as that release left it. record
 """
 
 import json
+import os
 import shutil
-import sqlite3
 import subprocess
 import sys
 import tarfile
-from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,30 +18,31 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ablate.planning.cache_misses import cache_misses
 from ablate.planning.plan import make_plan
+from ablate.records.checkpoints import damage_in
 from ablate.records.manifest import load_manifest
 from ablate.records.run_folder import RunFolder
 from ablate.spec.spec import load_spec
 from ablate.sweep.search import Searcher
 from ablate.sweep.stages import Stages
+from ablate.tracking.mirror import follow_move
 from support import ROUNDING_SENSITIVE, cli, numbers, stored_runs, write
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
-FINISHED = ("finished", "own_code", "search")
+FINISHED = ("finished", "search")
+# The sweep own_code uses them too. Its runs must still open, but are not reused.
+CORRECTED_GRADERS = {"reward 1", "reward 2", "reward 3", "reward 4", "settings 1"}
 
 
 def unpack(archive, home):
     with tarfile.open(archive) as members:
         members.extractall(home, filter="data")
     expected = json.loads((home / "expected.json").read_text())
-    # MLflow stores absolute paths, so a store that moves must be told.
-    with closing(sqlite3.connect(home / "runs" / "mlflow.db")) as database, database:
-        for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
-            database.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (expected["home"], str(home)))
     return json.loads(json.dumps(expected).replace(expected["home"], str(home)))
 
 
 def mlflow_contents(home):
     """By MLflow's id of each run."""
+    follow_move(home / "runs")
     client = MlflowClient(f"sqlite:///{home / 'runs' / 'mlflow.db'}")
     runs = client.search_runs([client.get_experiment_by_name(name).experiment_id for name in FINISHED])
     return {
@@ -99,12 +99,14 @@ def test_finished_runs_and_searches_are_cached_and_left_untouched(release):
 
 
 def test_reports_keep_their_numbers(release):
-    assert_holds(release.reports[: len(FINISHED)], release.expected["reports"])
+    assert_holds(release.reports[: len(FINISHED)], release.expected["reports"][::2])
 
 
 def test_report_reads_a_plan_that_the_release_wrote(release, tmp_path):
-    expected = unpack(release.archive, tmp_path)
-    assert_holds(json.loads(cli("report", "search", "--json", cwd=tmp_path).stdout), expected["reports"][2])
+    unpack(release.archive, tmp_path)
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    for name, report in zip(("own_code", "search"), expected["reports"][1:], strict=True):
+        assert_holds(json.loads(cli("report", name, "--json", cwd=tmp_path).stdout), report)
 
 
 def test_an_unfinished_run_resumes_from_its_checkpoint(release):
@@ -119,12 +121,8 @@ def test_an_unfinished_run_resumes_from_its_checkpoint(release):
 
 
 def test_mlflow_keeps_its_runs_and_gains_no_copies(release):
-    assert len(release.before.mlflow) > 10
-    contents = mlflow_contents(release.home)
-    assert {key: contents[key] for key in release.before.mlflow} == release.before.mlflow
-    # Reports are logged once for each location of the folder, and this folder has moved.
-    added = [contents[key] for key in contents.keys() - release.before.mlflow.keys()]
-    assert added == [("FINISHED", {}, [], ["report.html", "report.json"])] * len(FINISHED)
+    assert len(release.before.mlflow) == 10
+    assert mlflow_contents(release.home) == release.before.mlflow
 
 
 def test_compare_reads_the_scores_file(release, tmp_path):
@@ -146,7 +144,8 @@ def test_export_writes_the_stored_weights(release, tmp_path):
 def test_every_released_trick_recipe_and_reward_keeps_its_run_id(release):
     """Users lose their cache when this fails. That is right only if the released results were wrong."""
     plan = make_plan(load_spec(str(release.home / "catalogue.yaml")))
-    assert {variant.arm: run_id for variant, _, run_id in plan.manifest.runs()} == release.expected["ids"]
+    ids = {variant.arm: run_id for variant, _, run_id in plan.manifest.runs()}
+    assert {arm for arm, run_id in release.expected["ids"].items() if ids[arm] != run_id} == CORRECTED_GRADERS
 
 
 @pytest.mark.parametrize(
@@ -190,19 +189,25 @@ def planned(home, name):
     return Stages(load_spec(str(home / f"{name}.yaml")), home / "runs").plan()
 
 
+CORRECTED_TASK = "the built-in reward task, which this release corrects"
+CORRECTED_CSV = "the type of CSV answers, which this release corrects"
 REWORDING = [("no baseline", "no other trick"), ("coef: float = 0.1", "coef: float = 0.1\n    spare: int = 0")]
 
 
-def test_users_code_stays_cached_through_harmless_edits_and_a_rerun(release, tmp_path):
+def test_users_code_stays_cached_through_harmless_edits_and_plan_names_the_corrections(release, tmp_path):
     expected = unpack(release.archive, tmp_path)["reports"]
     edit(tmp_path / "my_tricks.py", *REWORDING)
     edit(tmp_path / "my_rewards.py", ("must be text", "must be a string"))
-    for name, report in (("own_code", expected[1]), ("search", expected[2])):
-        assert set(planned(tmp_path, name).jobs) == {run["id"] for run in report["runs"]}
-    # After the rerun, no record that the release wrote is left.
-    for run_id in stored_runs(tmp_path / "runs").keys() - {run["id"] for run in expected[1]["runs"]}:
+    assert set(planned(tmp_path, "search").jobs) == {run["id"] for run in expected[2]["runs"]}
+    before = planned(tmp_path, "own_code")
+    assert [(miss.arm, miss.changed) for miss in cache_misses(before, tmp_path / "runs")] == [
+        ("trick", [CORRECTED_TASK]),
+        ("reward", ["the built-in reward exact, which this release corrects", CORRECTED_TASK, CORRECTED_CSV]),
+    ]
+    # After this run, no record that the release wrote is left.
+    assert cli("run", "own_code.yaml", cwd=tmp_path, env={"ABLATE_MLFLOW": "off"}).returncode == 0
+    for run_id in stored_runs(tmp_path / "runs").keys() - before.jobs.keys():
         shutil.rmtree(tmp_path / "runs" / "store" / run_id)
-    assert cli("run", "own_code.yaml", "--rerun", cwd=tmp_path, env={"ABLATE_MLFLOW": "off"}).returncode == 0
     assert set(planned(tmp_path, "own_code").jobs) == set(stored_runs(tmp_path / "runs"))
 
 
@@ -210,8 +215,24 @@ def test_plan_names_the_code_whose_arithmetic_changed_since_the_release(release,
     unpack(release.archive, tmp_path)
     edit(tmp_path / "my_tricks.py", *REWORDING, ("SCALE = 2.0", "SCALE = 3.0"))
     edit(tmp_path / "my_rewards.py", ("/ 100", "/ 10"))
-    assert [(miss.arm, miss.changed) for miss in cache_misses(planned(tmp_path, "own_code"), tmp_path / "runs")] == [
+    misses = cache_misses(planned(tmp_path, "own_code"), tmp_path / "runs")
+    assert [(miss.arm, [text for text in miss.changed if "corrects" not in text]) for miss in misses] == [
         ("trick", ["the code of the trick length_penalty"]),
         ("reward", ["the code of the reward compute_score"]),
     ]
     assert "A search runs first, with 2 trials" in planned(tmp_path, "search").manifest.notes[-1]
+
+
+def test_damage_to_the_releases_files_is_found_without_checksums(release, tmp_path):
+    first, second, *_ = (
+        RunFolder(tmp_path / "runs", run["id"]) for run in unpack(release.archive, tmp_path)["reports"][0]["runs"]
+    )
+    lines = (first.path / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (first.path / "metrics.jsonl").write_text("".join(lines[:1] + lines[2:]))
+    assert "does not have one line for each step" in first.void_reason()
+    os.truncate(second.final_weights / "model.safetensors", 10_000)
+    assert "model.safetensors is cut off" in cli("export", second.path.name, "model", cwd=tmp_path).stderr
+    (checkpoint,) = tmp_path.glob("runs/store/*/checkpoint/step-2")
+    assert damage_in(checkpoint) is None
+    os.truncate(next(checkpoint.rglob("*.safetensors")), 10_000)
+    assert "cut off" in damage_in(checkpoint)

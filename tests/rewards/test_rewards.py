@@ -123,7 +123,8 @@ def test_rewards_combine_by_weight_and_none_leaves_one_out(tmp_path):
     source = TRL + "    return [None if c == 'x' else 2 for c in completions]"
     grades = graded(tmp_path, "[exact, r.py: {weight: -0.25, name: own}]", "4x", source=source)
     assert [(each.parts, each.fault) for each in grades] == [((1, -0.5), None), ((0, 0), None)]
-    assert [each.details for each in grades] == [{"rewards/exact": 1, "rewards/own": 2}, {"rewards/exact": 0}]
+    details = [{name: x for name, x in each.details.items() if name.startswith("rewards/")} for each in grades]
+    assert details == [{"rewards/exact": 1, "rewards/own": 2}, {"rewards/exact": 0}]
     assert scores(tmp_path, "r.py", "4x") == [2, "error"]
 
 
@@ -197,7 +198,11 @@ def test_evaluation_takes_acc_where_there_is_one(tmp_path):
         ("rr.py", " ", "Did you mean .*r.py"),
         ("r.py", "def compute_score(:", "SyntaxError"),
         ("r.py", "import absent\n" + TRL + "    pass", r"No module named 'absent' \(r.py, line 1\)"),
-        ("r.py", "def compute_score(answer): pass", r"takes \(answer\). It must have verl's signature"),
+        (
+            "r.py",
+            "def compute_score(answer): pass",
+            r"takes \(answer\) \(r.py, line 1\). It must have verl's signature",
+        ),
         ("[r.py: {arguments: {k: 1}}]", VERL + "    pass", "no argument 'k'"),
         ("absent.module:f", "", "nor an installed module"),
         ("[pattern: {regex: '('}]", "", "not a valid regular expression"),

@@ -48,7 +48,7 @@ HARMLESS = {
     "helper that the run does not use": {MOMENTS: [("+ 1e-8", "+ 1e-3")]},
     "local variable of a helper": {MOMENTS: [("squares", "sum_of_squares")]},
     "message of a grader": {MATHS: [("the gold answer {gold!r}", "the reference {gold!r}")]},
-    "grader that the run does not use": {"ablate.rewards.text": [("match.lastindex or 0", "0")]},
+    "grader that the run does not use": {"ablate.rewards.text": [("m.lastindex or 0", "0")]},
 }
 ARITHMETIC = {
     "expression": {GROUP_STD: [("inputs.counted, inputs.groups", "inputs.counted")]},
@@ -61,7 +61,8 @@ ARITHMETIC = {
     "import of another helper": {
         GROUP_STD: [("recipe import moments", "recipe.moments import divide, centre as std"), ("moments.", "")]
     },
-    "maths grader": {MATHS: [("rel_tol=1e-3", "rel_tol=1e-2")]},
+    "maths grader": {MATHS: [("SMALL = 1e-3", "SMALL = 1e-2")]},
+    "notation": {"ablate.rewards.notation": [('"million": 6', '"million": 7')]},
     "answer finder": {"ablate.tasks.answers": [("boxed|fbox", "boxed")]},
     "puzzle's check": {"ablate.tasks.puzzle": [("return total == 0", "return total <= 1")]},
 }

@@ -57,6 +57,7 @@ def test_reproduce_finds_the_same_numbers_or_else_the_first_difference(home, tmp
     copy = shutil.copytree(home / "runs", tmp_path / "runs") / "store" / folder.path.name / "metrics.jsonl"
     loss = numbers(folder)[2]["update/loss"]
     copy.write_text(copy.read_text().replace(repr(loss), "7.0"))
+    RunFolder(tmp_path / "runs", folder.path.name).end(folder.outcome())  # So that the edit is not taken for damage.
     done = cli("reproduce", folder.path.name, "--json", cwd=tmp_path)
     found = json.loads(done.stdout)
     assert (done.returncode, found["first_difference"]) == (
@@ -75,7 +76,9 @@ def test_reproduce_names_a_change_in_rounding_and_does_not_fail_on_it(home, tmp_
     assert provenance["versions"]["rounding"] == ROUNDING_VERSION
     folder.write("provenance", provenance | {"versions": provenance["versions"] | {"rounding": 0}})
     loss = numbers(folder)[2]["update/loss"]
+    outcome = folder.outcome()
     metrics.write_text(metrics.read_text().replace(repr(loss), repr(loss + 1e-9)))
+    folder.end(outcome)
     command = cli("reproduce", folder.path.name, "--json", cwd=tmp_path)
     comparison = json.loads(command.stdout)
     assert (command.returncode, comparison["changed"], comparison["first_difference"]["step"]) == (0, ["versions"], 2)

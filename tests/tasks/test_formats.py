@@ -115,7 +115,6 @@ def test_messages_as_a_json_string():
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "content is not text"),
         ({"prompt": [{"role": "system", "content": "a"}]}, "no message from the user"),
         ({"prompt": []}, "no message from the user"),
-        ({"prompt": "a", "images": ["x.png"]}, "text only"),
         ({"prompt": "a", "answer": ["1", "2"]}, "must hold text or a number"),
         (
             {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "1"}]},

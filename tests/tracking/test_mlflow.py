@@ -1,7 +1,10 @@
 """Against real MLflow: its SQLite store, and its server."""
 
+import os
+import select
 import urllib.request
 from contextlib import closing, suppress
+from socket import create_server
 
 import psutil
 import pytest
@@ -11,7 +14,7 @@ from ablate.api import report
 from ablate.records.run_folder import Outcome
 from ablate.tracking.mirror import Mirror
 from ablate.tracking.mlflow import Tracker, mlflow_name
-from support import TWO_ARMS, free_port, plan_of, running, store_run, stored_sweep, wait_for
+from support import TWO_ARMS, free_port, plan_of, running, store_run, stored_sweep, wait_for, write
 
 
 @pytest.fixture(scope="module")
@@ -85,8 +88,15 @@ def test_a_server_that_was_down_catches_up_and_ablate_ui_serves_it_on_loopback(o
     with monkeypatch.context() as patch:
         patch.setenv("MLFLOW_TRACKING_URI", address)
         assert "127.0.0.1" in mirror(out, "outage")
-    with running("ui", "--out", out, "--port", port) as server:
+    write(out / "bin" / "docker", "#!/bin/sh").chmod(0o755)
+    docker = create_server(("127.0.0.1", 0))  # Stands in for Docker's socket.
+    environment = {
+        "PATH": f"{out / 'bin'}:{os.environ['PATH']}",
+        "DOCKER_HOST": f"tcp://127.0.0.1:{docker.getsockname()[1]}",
+    }
+    with docker, running("ui", "--out", out, "--port", port, env=os.environ | environment) as server:
         wait_for(is_up)
+        assert not select.select([docker], [], [], 0)[0]
         family = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
         assert {socket.laddr.ip for member in family for socket in member.net_connections()} == {"127.0.0.1"}
         monkeypatch.setenv("MLFLOW_TRACKING_URI", address)

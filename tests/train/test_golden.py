@@ -15,9 +15,9 @@ import pytest
 from replay import replayed
 from tiny_models import EOS, LAB_MODEL, train_here
 
+from ablate.digests import short_hash
 from ablate.recipe.registry import Catalogue
 from ablate.run_ids import ingredients
-from ablate.run_ids.codebase import short_hash
 from ablate.seeds import derive_seed
 from ablate.spec.yaml_nodes import load_argument
 from ablate.train.models import load_model

@@ -125,7 +125,7 @@ def test_a_sampler_that_keeps_old_weights_stops_the_run_where_the_gap_can_show_i
     assert train_here(tmp_path / "fresh")[0].status == "finished"
     real = TorchSampler.__init__
     monkeypatch.setattr(
-        TorchSampler, "__init__", lambda self, _, ids, **rest: real(self, load_model(LAB_MODEL), ids, **rest)
+        TorchSampler, "__init__", lambda self, _, *stops, **rest: real(self, load_model(LAB_MODEL), *stops, **rest)
     )
     monkeypatch.setattr(TorchSampler, "load", lambda self, weights: None)
     with pytest.raises(StaleWeightsError, match="from the learner's"):

@@ -78,7 +78,9 @@ def test_only_what_fits_in_a_window_is_packed(tmp_path):
 
 @pytest.mark.parametrize(("architecture", "fused"), [("qwen3", True), ("llama", True), ("gemma2", False)])
 def test_fused_norms_keep_values_and_gradient_or_are_off(tmp_path, architecture, fused):
-    plain = AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path, architecture))
+    plain = AutoModelForCausalLM.from_pretrained(
+        save_tiny_model(tmp_path, architecture), attn_implementation=None if fused else "eager"
+    )
     for name, weight in plain.named_parameters():
         if "norm" in name:
             weight.data.uniform_(0.5, 1.5)

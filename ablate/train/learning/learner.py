@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ablate.config import LoraConfig, TrainConfig
 from ablate.recipe.inputs import REFERENCE_INPUTS
@@ -22,6 +22,7 @@ from ablate.train.learning.optimizer import Optimizer
 from ablate.train.learning.packing import Tokens
 from ablate.train.learning.policy import Policy
 from ablate.train.learning.value_model import ValueModel
+from ablate.train.models import save_model
 from ablate.train.types import Batch, DivergedError, Sampling, Scores, TokenIds, Update
 
 SINGLE_RANK = World()
@@ -165,11 +166,7 @@ class TorchLearner:
         if self._adapter:
             self._adapter.save(distinct, folder / "adapter" if self._world.is_main else None)
         if self._world.is_main:
-            # Transformers refuses to save some generation configs that it can load. Training used only the stop tokens.
-            self._model.generation_config = GenerationConfig(eos_token_id=self._model.generation_config.eos_token_id)
-            self._model.save_pretrained(
-                folder, state_dict=copies | {name: copies[original] for name, original in tied.items()}
-            )
+            save_model(self._model, folder, copies | {name: copies[original] for name, original in tied.items()})
 
     def _optimize(
         self,

@@ -78,7 +78,8 @@ class Responder:
                 sampled = self.sampler.sample(requests, sampling)
             with stopwatch.phase("grade"):
                 graded = self._graded([problems[index] for index in rank_indices], requests, sampled, step, max_faults)
-                rank_groups = dict(zip(rank_indices, graded, strict=True))
+                # The ranks of a tensor-parallel group have the same responses, so only the first grades them.
+                rank_groups = {} if self.world.rank % tensor_parallel else dict(zip(rank_indices, graded, strict=True))
         except DivergedError as error:
             rank_groups = error  # Send the error to every rank, or the others would wait for this one.
         groups: dict[int, Group] = {}
@@ -109,8 +110,10 @@ class Responder:
         max_faults: float,
     ) -> Iterator[Group]:
         attempts = [
-            [Attempt(problem, self.tokenizer.text(completion), completion.ids, step) for completion in completions]
-            for problem, completions in zip(problems, sampled, strict=True)
+            [Attempt(problem, self.tokenizer.text(each), each.ids, step, prefill) for each in completions]
+            for problem, prefill, completions in zip(
+                problems, map(self.tokenizer.prefill, problems), sampled, strict=True
+            )
         ]
         for request, *columns in zip(requests, attempts, sampled, self.grader.grade(attempts, max_faults), strict=True):
             yield tuple(

@@ -1,17 +1,20 @@
-"""Convert problems to prompt ids, and response ids to text. Ids are never decoded and re-encoded."""
+"""Convert problems to prompt ids, and response ids to text. Sampled ids are never decoded and re-encoded."""
 
-import json
 import math
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
+from ablate import model_traits
 from ablate.config import RunConfig
 from ablate.errors import InputError
+from ablate.tasks.answers import open_ending
 from ablate.tasks.problem import Problem
+from ablate.train.sampling.stop_strings import StopStrings
 from ablate.train.types import Completion, TokenIds
 
 
@@ -46,16 +49,37 @@ class Tokenizer:
                 keys=["rollout.max_tokens", "eval.max_tokens"],
             )
         self.signature = repr((folder, config.model, self.data.system, self.data.template, self.prompt_limit))
-        # Only the EOS ids are read from the model's generation config, where a chat model may list a second EOS.
-        generation = folder / "generation_config.json"
-        declared = [
-            self._tokenizer.eos_token_id,
-            getattr(model_config, "eos_token_id", None),
-            json.loads(generation.read_bytes()).get("eos_token_id") if generation.is_file() else None,
-        ]
-        self.stop_ids = frozenset(
-            id_ for ids in declared if ids is not None for id_ in (ids if isinstance(ids, list) else [ids])
-        )
+        self._set_stops(folder, model_config, config.rollout.stop)
+
+    def _set_stops(self, folder: Path, model_config: Any, requested: list[str | int]) -> None:
+        tokenizer, added = self._tokenizer, self._tokenizer.added_tokens_decoder
+        default = getattr(model_config, "eos_token_id", None)
+        eos_ids = {tokenizer.eos_token_id, *(default if isinstance(default, list) else [default])} - {None}
+        eos_ids |= model_traits.declared_stop_ids(folder)
+        strings = [stop for stop in requested if isinstance(stop, str)]
+        self.turn_end = None
+        if self._chat:
+            self.turn_end = model_traits.turn_end(
+                lambda messages: str(tokenizer.apply_chat_template(messages, tokenize=False)),
+                [token.content for token in added.values()],
+                [self.shown((id_,)) for id_ in eos_ids],
+            )
+        if self.turn_end and (turn_end_id := tokenizer.get_vocab().get(self.turn_end)) is not None:
+            eos_ids.add(turn_end_id)
+        elif self.turn_end:
+            strings.append(self.turn_end)
+        requested_ids = {stop for stop in requested if isinstance(stop, int)}
+        if max(requested_ids, default=0) >= self._size:
+            message = f"rollout.stop has the id {max(requested_ids)}, but the tokenizer has only {self._size} tokens."
+            raise InputError(message + " To stop at a number's text, put it in quotes.", keys=["rollout.stop"])
+        self.eos_ids = frozenset(eos_ids)
+        self.stop_ids = self.eos_ids | requested_ids
+        self.stop_strings = StopStrings(tuple(strings), self.shown) if strings else None
+        special = {token.content: id_ for id_, token in added.items() if token.special}
+        control = [x for x in tokenizer.special_tokens_map.values() if isinstance(x, str)]
+        self._tags = model_traits.visible_tags(special, control + [self.shown((id_,)) for id_ in eos_ids])
+        self.hidden_tokens = {text: id_ for text, id_ in special.items() if text not in self._tags}
+        """The special tokens that are removed from a response's text."""
 
     def prompt(self, problem: Problem) -> TokenIds:
         """The prompt's token ids, truncated in the same way as in verl if `data.overlong` asks for truncation."""
@@ -88,12 +112,21 @@ class Tokenizer:
             keys=[key, "data.overlong"],
         )
 
+    def prefill(self, problem: Problem) -> str:
+        """The end of the prompt, if the response continues it."""
+        is_begun = problem.messages and problem.messages[-1][0] == "assistant"
+        return problem.prefill if is_begun else open_ending(self._rendered(problem))
+
     def text(self, completion: Completion) -> str:
         """Decode the response without its EOS. Ids from a padded vocabulary that have no text are skipped."""
-        ids = completion.ids if completion.truncated else completion.ids[:-1]
-        return self._decoded(ids)
+        ids = completion.ids
+        text = self._decoded(ids[:-1] if ids[-1] in self.eos_ids else ids)
+        return self.stop_strings.trimmed(text).removesuffix(self.turn_end or "") if self.stop_strings else text
 
-    def shown(self, ids: TokenIds) -> str:
+    def encode(self, text: str) -> TokenIds:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def shown(self, ids: Sequence[int]) -> str:
         """Decode for display, keeping special tokens."""
         return str(self._tokenizer.decode([id_ for id_ in ids if id_ < self._size]))
 
@@ -101,6 +134,9 @@ class Tokenizer:
         self._tokenizer.save_pretrained(folder)
 
     def _decode(self, ids: TokenIds) -> str:
+        if self._tags:
+            hidden = set(self.hidden_tokens.values())
+            return self.shown([id_ for id_ in ids if id_ not in hidden])
         return str(self._tokenizer.decode([id_ for id_ in ids if id_ < self._size], skip_special_tokens=True))
 
     def _rendered(self, problem: Problem) -> str:

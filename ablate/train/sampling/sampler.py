@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from ablate.train import models
 from ablate.train.sampling import tracing
 from ablate.train.sampling.decoder import Decoder
+from ablate.train.sampling.stop_strings import StopStrings
 from ablate.train.types import Completion, DivergedError, Request, Sampling, TokenIds
 
 Ids = NDArray[np.int64]
@@ -26,10 +27,17 @@ class TorchSampler:
     max_logp_gap = math.inf  # It uses the learner's weights, or exact copies of them.
 
     def __init__(
-        self, model: PreTrainedModel, stop_ids: Iterable[int], *, batch_size: int = 128, precision: str = "fp32"
+        self,
+        model: PreTrainedModel,
+        stop_ids: Iterable[int],
+        stop_strings: StopStrings | None = None,
+        *,
+        batch_size: int = 128,
+        precision: str = "fp32",
     ) -> None:
         self._model = model
         self._stop_ids = np.array(sorted(stop_ids), np.int64)
+        self._stop_strings = stop_strings
         self._batch_size = batch_size
         self._precision = precision
 
@@ -74,6 +82,9 @@ class TorchSampler:
             )
             ids[position, live], values[:, position, live], lengths[live] = tokens, logp_and_entropy, position + 1
             continues = (tokens[:, None] != self._stop_ids).all(1)
+            if strings := self._stop_strings:
+                tails = ids[max(0, position + 1 - strings.window) : position + 1, live].T.tolist()
+                continues &= [not strings.are_in(tail) for tail in tails]
             if not len(live := live[continues]) or position + 1 == sampling.max_tokens:
                 break
             slots, parents, tokens = _branch(slots[continues], tokens[continues])

@@ -15,6 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from ablate.config import RunConfig
 from ablate.train.distributed import World
+from ablate.train.sampling.stop_strings import StopStrings
 from ablate.train.types import Completion, DivergedError, Request, Sampling, StaleWeightsError
 
 MAX_FP32_GAP = 1e-3  # 1000 times the rounding error. In bf16, no threshold separates stale weights from rounding.
@@ -40,6 +41,7 @@ class VllmSampler:
         config: RunConfig,
         world: World,
         context: int,
+        stop_strings: StopStrings | None = None,
     ) -> None:
         """`model` is the learner's model, and must still have the weights that are saved in `folder`."""
         os.environ.update({**ENVIRONMENT, **os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
@@ -48,6 +50,7 @@ class VllmSampler:
         self._vllm = vllm
         self._model = model
         self._stop_ids = sorted(stop_ids)
+        self._stop_strings = stop_strings
         self._world = world
         self._dtype = torch.bfloat16 if config.train.precision == "bf16" else torch.float32
         self.max_logp_gap = MAX_FP32_GAP if self._dtype == torch.float32 else math.inf
@@ -72,7 +75,7 @@ class VllmSampler:
                 generation_config="vllm",
                 logprobs_mode="processed_logprobs",  # Raw log-probabilities ignore the temperature.
                 enable_prefix_caching=True,
-                skip_tokenizer_init=True,
+                skip_tokenizer_init=stop_strings is None,
                 trust_remote_code=config.model.trust_remote_code,
                 seed=0,
                 **(gpu_options if self._can_sleep else {"enforce_eager": True}),
@@ -146,6 +149,11 @@ class VllmSampler:
             )
 
     def _settings(self, sampling: Sampling, seed: int) -> Any:
+        text_settings = {
+            "stop": self._stop_strings and list(self._stop_strings.strings),
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+        }
         return self._vllm.SamplingParams(
             max_tokens=sampling.max_tokens,
             temperature=sampling.temperature,
@@ -154,7 +162,7 @@ class VllmSampler:
             seed=seed,
             stop_token_ids=self._stop_ids,
             logprobs=0,
-            detokenize=False,
+            **(text_settings if self._stop_strings else {"detokenize": False}),
         )
 
     def _completion(self, output: Any) -> Completion:
@@ -162,7 +170,9 @@ class VllmSampler:
         logp = tuple(choices[id_].logprob for id_, choices in zip(ids, output.logprobs, strict=True))
         if not math.isfinite(sum(logp)):
             raise DivergedError("the model's logits are not finite")
-        return Completion(ids, logp, truncated=ids[-1] not in self._stop_ids)
+        if self._stop_strings and (end := self._stop_strings.end(ids)):
+            return Completion(ids[:end], logp[:end], truncated=False)
+        return Completion(ids, logp, truncated=ids[-1] not in self._stop_ids and output.finish_reason == "length")
 
 
 def _refresh_tied_head(model: Any) -> None:

@@ -65,7 +65,7 @@ def test_stop_tokens_come_from_the_generation_config_too(tmp_path):
 
 def test_text_leaves_out_the_stop_token_and_ids_beyond_the_tokenizer():
     tokenizer = tokenizer_for(LAB_MODEL)
-    assert tokenizer.text(Completion((1, 500, 2, 7), (), truncated=False)) == "1 2"
+    assert tokenizer.text(Completion((1, 500, 2, EOS), (), truncated=False)) == "1 2"
     assert tokenizer.text(Completion((1, 500, 2, 7), (), truncated=True)) == "1 2 7"
 
 

@@ -76,3 +76,14 @@ def test_the_engine_follows_the_weights_and_says_when_it_does_not():
         [sys.executable, ROOT / "tests/train/sampling/vllm_weights.py", DEVICE], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_rollout_stop_ends_responses_at_strings_and_ids(launcher, tmp_path):
+    (folder,) = finish(launcher, jobs_of(launcher, tmp_path, *VLLM, "rollout.stop=['; +', 5]")[1:])
+    rows = folder.rows("responses")
+    assert {"; +" in row["response"] for row in rows} == {5 in row["ids"] for row in rows} == {True, False}
+    for row in (row for row in rows if "; +" in row["response"] or 5 in row["ids"]):
+        assert not row["truncated"]
+        assert 5 not in row["ids"][:-1]
+        assert "; +" not in row["response"][:-1]
+        assert row["length"] == len(row["response"].split())

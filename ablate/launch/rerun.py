@@ -1,0 +1,21 @@
+"""Remembers what a `--rerun` has already set out to replace, so that repeating an interrupted one carries on."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from ablate.digests import short_hash
+from ablate.records import files
+
+
+class Rerun:
+    def __init__(self, out: Path, sweeps: Iterable[str]) -> None:
+        self._file = out / f".rerun-{short_hash(sorted(sweeps))}.json"
+        self.begun: set[str] = set((files.read_json(self._file) or {}).get("begun", ()))
+        """Run ids, and the names of searches."""
+
+    def begin(self, keys: Iterable[str]) -> None:
+        self.begun.update(keys)
+        files.write_json(self._file, {"begun": sorted(self.begun)})
+
+    def finish(self) -> None:
+        self._file.unlink(missing_ok=True)

@@ -1,0 +1,71 @@
+"""Tells a bug in a trick's arithmetic, which must fail the run, from divergence, which is a result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ablate.errors import InputError
+from ablate.recipe.inputs import DIFFERENTIABLE, Inputs
+from ablate.recipe.trick import Trick
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Beyond these, the model has diverged: a correct exponential or square would overflow fp32.
+MAX_LOGP, MAX_VALUE = 80.0, 1e15
+
+
+class NotFiniteError(InputError):
+    """A trick made a NaN or an infinity out of finite inputs."""
+
+
+def own_fault(
+    trick: Trick, result: Tensor, noted: Mapping[str, Tensor], arguments: tuple[Any, ...], like: Tensor
+) -> str | None:
+    """What the trick did that is not finite, unless its inputs explain it."""
+    inputs: Inputs = arguments[-1]
+    fault = None
+    if not result.detach().float().isfinite().all():
+        used = result.detach().float()[_used(inputs, like)]
+        fault = next((f"returned {value}" for value in used[~used.isfinite()][:1].tolist()), None)
+    for name, values in noted.items():
+        if not fault and not values.isfinite().all():
+            fault = f"noted a value of {name} that is not finite"
+    is_shipped = type(trick).__module__.startswith("ablate.")
+    if not fault and not is_shipped and result.requires_grad and not _has_finite_gradients(result, inputs, like):
+        fault = "has a gradient that is not finite"
+    return fault if fault and _are_ordinary(arguments) else None
+
+
+def _used(inputs: Inputs, like: Tensor) -> Tensor:
+    """Where the result matters."""
+    if not hasattr(inputs, "mask"):
+        return like.new_ones(like.shape).bool()
+    tokens = like != 0 if like.ndim == 2 else inputs.mask
+    tokens = tokens & inputs.counted[:, None] if hasattr(inputs, "counted") else tokens
+    return tokens if like.ndim == 2 else tokens.any(1)
+
+
+def _has_finite_gradients(result: Tensor, inputs: Inputs, like: Tensor) -> bool:
+    import torch
+
+    used = _used(inputs, like)
+    sources = [x for name, x in vars(inputs).items() if name in DIFFERENTIABLE and x.requires_grad]
+    if not sources or used.ndim != 2:
+        return True
+    gradients = torch.autograd.grad(result[used].sum(), sources, retain_graph=True, allow_unused=True)
+    trained = inputs.mask & used.any(1, keepdim=True)
+    return all(gradient is None or gradient[trained].isfinite().all() for gradient in gradients)
+
+
+def _are_ordinary(arguments: tuple[Any, ...]) -> bool:
+    *others, inputs = arguments
+    named = [*(("", value) for value in others), *vars(inputs).items()]
+    tensors = [(name, value) for name, value in named if hasattr(value, "isfinite") and value.is_floating_point()]
+    mask = getattr(inputs, "mask", None)
+    return all(
+        ((x[mask] if mask is not None and x.shape == mask.shape else x).abs() < limit).all()
+        for name, x in tensors
+        for limit in [MAX_LOGP if name.endswith("logp") else MAX_VALUE]
+    )

@@ -8,10 +8,11 @@ from typing import Any
 
 from ablate.errors import InputError
 
-EAGER_OPTIONS = ("attn_logit_softcapping",)
-"""Config options that transformers' default attention ignores."""
+EAGER_OPTIONS = ("attn_logit_softcapping", "alibi")
+"""Config options that transformers' default attention ignores or misapplies."""
 _MARKER = r"<[|\uff5c][^<>]+>|</?[a-z_]+>|\[/?[A-Z_]+\]"
 _REASONING_TAG = re.compile("think|thought|reason|answer|solution", re.IGNORECASE)
+_END_OF_TURN = re.compile(r"im_end|eot|end_of_turn|\|end\|", re.IGNORECASE)
 Render = Callable[[list[dict[str, str]]], str]
 
 
@@ -41,9 +42,10 @@ def turn_end(render: Render, added_tokens: Collection[str], stop_tokens: Collect
         return None
     present = sorted((x for x in added_tokens if x.strip() and x in last + between), key=len, reverse=True)
     marker = re.search("|".join([*map(re.escape, present), _MARKER]), last + between)
-    if not marker or marker.group() in stop_tokens or any(token and token in between for token in stop_tokens):
+    if not marker or marker.group() in stop_tokens:
         return None
-    return marker.group()
+    is_followed_by_a_stop = any(token and token in between for token in stop_tokens)
+    return None if is_followed_by_a_stop and not _END_OF_TURN.search(marker.group()) else marker.group()
 
 
 def visible_tags(special_tokens: Collection[str], control_tokens: Collection[str]) -> set[str]:

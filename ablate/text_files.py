@@ -8,12 +8,12 @@ from charset_normalizer import from_bytes
 
 from ablate.errors import InputError, Origin
 
-# Accents, Greek, punctuation, maths, the BOM and emoji. Real cp1252 text almost never contains their UTF-8 bytes.
-COMMON_NON_ASCII = re.compile("[\xa0-\xff\u0370-\u03ff\u2000-\u2bff\ufeff\U0001f000-\U0001ffff]")
+# Accents, Greek, Cyrillic, punctuation, maths, the BOM and emoji. Real cp1252 text almost never has their UTF-8 bytes.
+COMMON_NON_ASCII = re.compile("[\xa0-\u017f\u0370-\u04ff\u2000-\u2bff\ufeff\U0001f000-\U0001ffff]")
 # What \boxed, \frac, \times and the like become if JSON or YAML reads their backslash as an escape.
 LOST_BACKSLASH = re.compile(
-    r"\x08|[\a\v\f\x1b][a-z]|\t(?:imes|ext|heta|frac|riangle|ilde|au\b|o\b|an ?[(\\{^])|"
-    r"\r(?:ight|angle|floor|ceil|ho\b)|\n(?:eq |abla\b)"
+    r"\x08|[\a\v\f\x1b][a-z]|\t(?:imes|ext|heta|frac|riangle|ilde|au\b|o\b|an ?[\d(\\{^]|an x\b)|"
+    r"\r(?:ight|angle|floor|ceil|ho\b)|\n(?:eq(?![a-z])|abla\b)|\u2028ambda|\u2029[hs]?i\b"
 )
 
 
@@ -21,7 +21,7 @@ def has_lost_backslash(text: str) -> bool:
     if text.isprintable():
         return False
     rest = text.replace("\n", " ")  # The regex is too slow for a million questions, and most have only newlines.
-    return (not rest.isprintable() or "\neq " in text or "\nabla" in text) and bool(LOST_BACKSLASH.search(text))
+    return (not rest.isprintable() or "\neq" in text or "\nabla" in text) and bool(LOST_BACKSLASH.search(text))
 
 
 def read_text(path: Path, *, allow_cp1252: bool = False) -> str:

@@ -19,6 +19,7 @@ from ablate.tables.text import Row
 
 STANDARD_CELL_COLUMNS = ("cell", "kind", "difficulty", "scale", "architecture")
 STEP_NAMES = ("step", r"(.*[/._])?(step|iteration)", r"(.*[/._])?epoch")
+SEED_STATISTIC = re.compile(r"(max|min)(imum)?|best|worst|sem?|var(iance)?|count|range|(95% ?)?ci", re.IGNORECASE)
 MAX_CELL_VALUES = 8
 # A run is complete if it reached this fraction of the steps. Runs that log at time intervals end on different steps.
 COMPLETE_FRACTION = 0.95
@@ -164,7 +165,9 @@ def as_seed(label: str) -> int | str:
 def _check_seeds(results: list[ExternalRun], column: str) -> None:
     numbered = sum(isinstance(result.seed, int) for result in results)
     for result in results:
-        if isinstance(result.seed, str) and (SUMMARY_LABEL.fullmatch(result.seed) or 2 * numbered > len(results)):
+        if isinstance(result.seed, str) and (
+            SUMMARY_LABEL.fullmatch(result.seed) or SEED_STATISTIC.fullmatch(result.seed) or 2 * numbered > len(results)
+        ):
             raise InputError(f"{column} is {result.seed!r}. If this is a summary row, remove it.", result.place)
 
 

@@ -52,6 +52,8 @@ class Run:
     """The steps at which the run is evaluated, starting with the evaluation before training."""
     provenance: dict[str, Any] | None = None
     widening: float = 1.0
+    files_read: tuple[str, ...] = ()
+    """By the user's rewards and plug-ins. Release 0.1.0 did not record them."""
 
     @property
     def ended(self) -> bool:
@@ -111,14 +113,32 @@ def load_runs(manifest: Manifest, out: Path) -> list[Run]:
         outcome = folder.outcome()  # Read before the metrics, so that a finished run always has all of its metrics.
         by_step = {row["step"]: row["metrics"] for row in folder.rows("metrics")}
         labels = [key.removeprefix("rewards.") for key in variant.config if key.startswith("rewards.")]
-        if (record := folder.read("config")) and (stored_labels := reward_labels(record["config"])) != labels:
+        if (
+            by_step
+            and (record := folder.read("config"))
+            and (stored_labels := reward_labels(record["config"])) != labels
+        ):
             by_step = {step: relabelled(metrics, stored_labels, labels) for step, metrics in by_step.items()}
         metrics = Metrics(by_step)
         if outcome.status == "finished" and schedule[-1] not in metrics.series("eval/accuracy"):
             outcome = Outcome("failed", f"The run's metrics are incomplete. Delete {folder.path} and run again.")
-        provenance = folder.read("provenance")
+        provenance, opened = folder.read("provenance"), folder.read("opened") if by_step else None
+        files_read = tuple(
+            path for digests in (opened or {}).get("files", {}).values() for path in digests if digests[path]
+        )
         runs.append(
-            Run(run_id, variant, seed, outcome, metrics, manifest.criterion, schedule, provenance, manifest.widening)
+            Run(
+                run_id,
+                variant,
+                seed,
+                outcome,
+                metrics,
+                manifest.criterion,
+                schedule,
+                provenance,
+                manifest.widening,
+                files_read,
+            )
         )
     return runs
 

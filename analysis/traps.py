@@ -22,7 +22,10 @@ def find_traps(manifest: Manifest, runs: list[Run], comparisons: list[Comparison
     arm_traps: list[tuple[list[Run], TrapMessages]] = []
     for arms in by_arm(run for run in runs if run.ended):
         for arm, arm_runs in arms.items():
-            arm_traps += [(arm_runs, check(arm_runs)) for check in (_inert, _grader_errors, _no_signal, _ended_early)]
+            arm_traps += [
+                (arm_runs, check(arm_runs))
+                for check in (_inert, _grader_errors, _no_signal, _ended_early, _unrecorded_files)
+            ]
             arm_traps += [(arm_runs, _collapse(arm_runs))] if arm_runs[0].variant.role != "random_reward" else []
             arm_traps += [(arm_runs, _ceiling_or_no_learning(arm_runs))] if arm == manifest.baseline else []
     for (arm_runs, baseline_runs), comparison in zip(pairs(runs, manifest.baseline), comparisons, strict=True):
@@ -43,6 +46,16 @@ def find_traps(manifest: Manifest, runs: list[Run], comparisons: list[Comparison
 def _left_out(runs: list[Run]) -> TrapMessages:
     for run in (run for run in runs if run.outcome.status == "pending" and run.outcome.reason and run.provenance):
         yield "left_out", f"Run {run.id} (seed {run.seed}) is left out. {run.outcome.reason}"
+
+
+def _unrecorded_files(runs: list[Run]) -> TrapMessages:
+    paths = sorted({path for run in runs for path in run.files_read})
+    if paths and (count := sum(not run.files_read for run in runs)):
+        yield (
+            "unrecorded_files",
+            f"This arm's code reads {', '.join(paths[:3])}, but {count} of its {len(runs)} runs have no record of the "
+            "version that they read. If it has been edited since they ran, replace them with --rerun.",
+        )
 
 
 def _inert(runs: list[Run]) -> TrapMessages:

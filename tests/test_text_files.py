@@ -36,7 +36,7 @@ def test_cp1252_is_read_only_where_it_is_allowed(decode, text):
 
 
 @pytest.mark.parametrize("padding", [0, 10_000])
-@pytest.mark.parametrize("text", [*MATHS, "Café", "\ufeffplain"])
+@pytest.mark.parametrize("text", [*MATHS, "Café", "Erdős", "\ufeffplain"])
 def test_a_stray_byte_in_utf8_is_refused_with_its_line(decode, text, padding):
     with pytest.raises(InputError, match=rf"a\.csv:{padding + 2}: .*not valid UTF-8"):
         decode(f"{text}\n".encode() + b"plain text\n" * padding + b"caf\xe9\n")

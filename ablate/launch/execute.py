@@ -50,6 +50,9 @@ class Executor:
         self.rerun_record = Rerun(out, (plan.manifest.name for plan in plans))
         if rerun and self.rerun_record.begun:
             tell("Carrying on with the --rerun that was interrupted.")
+        readers = {(reader.key, reader.root) for plan in plans for reader in plan.readers}
+        self.has_twin_code = len(readers) > len(dict(readers))
+        """Whether the same code lies in two folders. Only a run can show whether it reads different files there."""
         self._is_out_of_time = False
         self._tried: set[str] = set()
         for plan in plans:

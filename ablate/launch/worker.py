@@ -135,7 +135,9 @@ def _record_files(job: Job, readers: list[history.FileReader], world: World, rec
         # The steps before a resume may have read other files.
         known = {key: job.expected_files.get(key, {}) | files_read for key, files_read in digests.items()}
         in_id = {key: list(paths) for key, paths in job.hashed.get("inputs", {}).items()}
-        job.folder().write("opened", {"files": known, "in_id": in_id})
+        job.folder().write(
+            "opened", {"files": known, "in_id": in_id, "roots": {each.key: str(each.root) for each in readers}}
+        )
 
 
 def _prepare_folder(job: Job, folder: RunFolder) -> Path | None:
@@ -186,6 +188,8 @@ def _usable_checkpoints(job: Job) -> Iterator[Path]:
     """
     if checkpoints := job.checkpoints(job.run_id):
         yield from checkpoints.complete()
+    if any(path.endswith(".py") for digests in job.expected_files.values() for path in digests):
+        return  # A helper module, which the plan has not seen, may read the length of the run.
     for steps, run_id in ingredients.shorter_runs(job.config, job.hashed, job.seed):
         if shorter := job.checkpoints(run_id):
             yield from (checkpoint for checkpoint in shorter.complete() if step_of(checkpoint) == steps)

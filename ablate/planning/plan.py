@@ -11,6 +11,7 @@ from ablate.planning.setups import Setup, SetupBuilder, differences, flat_config
 from ablate.planning.traps import inert, planning_traps, redundant
 from ablate.records import metrics
 from ablate.records.manifest import Cell, Manifest, Search, Trap, Variant, cell_label, few_seeds
+from ablate.run_ids.history import FileReader, file_readers
 from ablate.spec.overrides import check_overrides_keep_differences
 from ablate.spec.settings import Layer
 from ablate.spec.spec import NOISE_SEEDS, Spec
@@ -23,6 +24,8 @@ class Plan:
     """The setup of each run, by run id."""
     jobs: dict[str, Job]
     """The job of each run, by run id, in launch order."""
+    readers: tuple[FileReader, ...] = ()
+    """The user's code in every arm, including arms that share their runs with another."""
 
     def amended(self, **additions: list[Any]) -> "Plan":
         """Return a copy with extra `notes` or `traps` in its manifest."""
@@ -85,7 +88,8 @@ def assemble(
     spec_fields = {name: getattr(spec, name) for name in ("name", "question", "command", "criterion", "baseline")}
     plan_fields = {"profile": spec.profile.name, "seeds": list(seeds), "variants": variants}
     manifest = Manifest.model_validate(spec_fields | plan_fields | manifest_fields)
-    return Plan(manifest, setups, {run_id: jobs[run_id] for _, _, run_id in manifest.runs()})
+    readers = tuple(reader for setup, _ in entries for reader in file_readers(setup.config, setup.ingredients))
+    return Plan(manifest, setups, {run_id: jobs[run_id] for _, _, run_id in manifest.runs()}, readers)
 
 
 def _search_for(spec: Spec, arm: str, cell: Cell) -> Search | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,12 @@ def own_fault(
     return fault if fault and _are_ordinary(arguments) else None
 
 
+def checked_bound(trick: Trick, bound: float) -> float:
+    if math.isnan(bound):
+        raise NotFiniteError(f"the trick {trick.name} gave nan as a clip bound.")
+    return bound
+
+
 def _used(inputs: Inputs, like: Tensor) -> Tensor:
     """Where the result matters."""
     if not hasattr(inputs, "mask"):
@@ -64,7 +71,10 @@ def _are_ordinary(arguments: tuple[Any, ...]) -> bool:
     named = [*(("", value) for value in others), *vars(inputs).items()]
     tensors = [(name, value) for name, value in named if hasattr(value, "isfinite") and value.is_floating_point()]
     mask = getattr(inputs, "mask", None)
-    return all(
+    logps = [x for name, x in tensors if name.endswith("logp")]
+    # A trick may take the exponential of a whole response's log-ratio.
+    has_drifted = any(((a - b).sum(1).abs() >= MAX_LOGP).any() for a in logps for b in logps)
+    return not has_drifted and all(
         ((x[mask] if mask is not None and x.shape == mask.shape else x).abs() < limit).all()
         for name, x in tensors
         for limit in [MAX_LOGP if name.endswith("logp") else MAX_VALUE]

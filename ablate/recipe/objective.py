@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ablate.errors import InputError
-from ablate.recipe import slots
+from ablate.recipe import finiteness, slots
 from ablate.recipe.inputs import Inputs
 from ablate.recipe.slot_table import SlotTable, call_trick
 
@@ -102,9 +102,10 @@ def _weighted_sum(values: Tensor, token_weights: Tensor) -> Tensor:
 
 def _ratio(table: SlotTable, inputs: Inputs, active: Tensor) -> Tensor:
     log_ratio = per_token = inputs.logp - inputs.old_logp
-    active = active & (inputs.advantages != 0)  # A trainer may skip the log-probabilities of tokens with no advantage.
+    # A trainer may skip the log-probabilities of tokens with no advantage, so they are left out of the metrics.
+    in_loss, active = active, active & (inputs.advantages != 0)
     for trick in table.of(slots.Ratio):
-        log_ratio = call_trick(trick.log_ratio, inputs, like=active)
+        log_ratio = call_trick(trick.log_ratio, inputs, like=in_loss)
         table.note(trick.metric, (log_ratio - per_token).abs() > MIN_RELATIVE_CHANGE, active)
     ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
     table.note("policy/ratio", ratio, active)
@@ -116,10 +117,10 @@ def _surrogate(table: SlotTable, ratio: Tensor, inputs: Inputs, active: Tensor) 
     advantages = inputs.advantages
     low, high = default_low, default_high = slots.DEFAULT_BOUNDS
     for lower in table.of(slots.LowerClip):
-        low = lower.least_ratio()
+        low = finiteness.checked_bound(lower, lower.least_ratio())
         table.note(lower.metric, (advantages < 0) & ((ratio < low) != (ratio < default_low)), active)
     for upper in table.of(slots.UpperClip):
-        high = upper.greatest_ratio()
+        high = finiteness.checked_bound(upper, upper.greatest_ratio())
         table.note(upper.metric, (advantages > 0) & ((ratio > high) != (ratio > default_high)), active)
     below, above = (advantages < 0) & (ratio < low), (advantages > 0) & (ratio > high)
     losses = clipped = -advantages * ratio.where(~(below | above), ratio.detach().clamp(low, high))

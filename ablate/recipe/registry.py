@@ -79,11 +79,10 @@ class Catalogue:
 
     def add(self, plugin: Plugin) -> None:
         watcher, known = plugin.watcher(), set(self.tricks)
-        with (
-            watcher.watching() if plugin.sources else nullcontext()
-        ):  # An installed package is followed by its imports.
+        # An installed package is followed by its imports instead.
+        with watcher.watching("\n".join(plugin.sources.values())) if plugin.sources else nullcontext():
             module = plugin.load()
-        users_code.READINGS[plugin.identity] |= watcher.take()
+        users_code.READINGS.setdefault(plugin.identity, watcher.take())  # A second load runs no code.
         try:
             if not self._register(module):
                 raise InputError(

@@ -106,7 +106,8 @@ class RunFolder:
         # The streams must reach the disk before status.json says that they are complete.
         for stream in self.path.glob("*.jsonl"):
             files.flush(stream)
-        checksums = integrity.checksums(self.path, (*self.path.glob("*.jsonl"), self.path / "diagnostics.json"))
+        records = [self.path / f"{name}.json" for name in ("config", "diagnostics", "opened")]
+        checksums = integrity.checksums(self.path, (*self.path.glob("*.jsonl"), *records))
         self.write("status", {**vars(outcome), "time": time.time(), "checksums": checksums})
 
     def outcome(self) -> Outcome:

@@ -16,11 +16,12 @@ from ablate.errors import InputError
 from ablate.recipe.plugins import top_package
 from ablate.rewards import peer_arguments
 from ablate.rewards.marks import Attempt, Mark, Schedule, Scorer, failure, timeout
-from ablate.users_code import definition_of, place_of
+from ablate.users_code import definition_of, loaded_sources, place_of
 
 CONCURRENT_CALLS = 64
 MAX_EXTRAS = 20
 RESPONSE_ARGUMENTS = {"solution_str", "solution_strs", "completions", "completion_ids"}
+READ_TEXT_AS_MESSAGES = re.compile("TypeError: string indices|AttributeError: 'str' object has no attribute 'get'")
 SIGNATURE_HELP = (
     "It must have verl's signature, f(data_source, solution_str, ground_truth, extra_info), or TRL's, "
     "f(prompts, completions, **columns), or return such a function."
@@ -29,7 +30,7 @@ SIGNATURE_HELP = (
 
 def scorer(reward: FunctionReward, schedule: Schedule, heartbeat: Callable[[], None]) -> Scorer:
     """`heartbeat` is called whenever one of several concurrent calls ends."""
-    caller = _Caller(*_load(reward), reward.seconds)
+    caller = _Caller(*_load(reward), reward.seconds, _source_code(reward))
     is_concurrent = caller.is_async and "solution_str" in caller.names
     if reward.concurrency and not is_concurrent:
         raise InputError("`concurrency` applies only to an async function that scores one response at a time.")
@@ -39,8 +40,10 @@ def scorer(reward: FunctionReward, schedule: Schedule, heartbeat: Callable[[], N
     if "solution_str" in caller.names:
         return Scorer(caller.score_each)
     if "solution_strs" in caller.names:
-        return Scorer(partial(caller.score_batch, peer_arguments.for_verl_batch, False), None)
-    return Scorer(partial(caller.score_batch, partial(peer_arguments.for_trl, schedule), True), None)
+        return Scorer(
+            partial(caller.score_batch, partial(peer_arguments.for_verl_batch, caller.source_code), False), None
+        )
+    return Scorer(partial(caller.score_for_trl, schedule), None)
 
 
 def _load(reward: FunctionReward) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -68,13 +71,24 @@ def _load(reward: FunctionReward) -> tuple[Callable[..., Any], dict[str, Any]]:
     return product, {}
 
 
+def _source_code(reward: FunctionReward) -> str:
+    """The text of the reward's files that have been loaded."""
+    assert reward.code
+    stored = (reward.code.sources or {}).values()
+    return "\n".join([*stored, *loaded_sources("" if stored else reward.code.module.partition(".")[0])])
+
+
 def _scores_responses(function: Any) -> bool:
     is_function = callable(function) and not inspect.isclass(function)
     return is_function and not RESPONSE_ARGUMENTS.isdisjoint(inspect.signature(function).parameters)
 
 
 class _Caller:
-    def __init__(self, function: Callable[..., Any], arguments: dict[str, Any], seconds: float) -> None:
+    def __init__(
+        self, function: Callable[..., Any], arguments: dict[str, Any], seconds: float, source_code: str
+    ) -> None:
+        self.source_code = source_code
+        self._wants_messages = False
         self._function = function
         self._arguments = arguments
         self._seconds = seconds
@@ -87,7 +101,10 @@ class _Caller:
 
     def score_each(self, attempts: list[Attempt]) -> list[Mark]:
         try:
-            return [self._mark(self._call_and_wait(peer_arguments.for_verl(attempt))) for attempt in attempts]
+            return [
+                self._mark(self._call_and_wait(peer_arguments.for_verl(self.source_code, attempt)))
+                for attempt in attempts
+            ]
         except (Exception, SystemExit) as error:
             return [self._failure_mark(error)] * len(attempts)
 
@@ -105,7 +122,7 @@ class _Caller:
         while waiting or deadlines:
             while waiting and len(deadlines) < (limit or len(attempts)):
                 index, attempt = waiting.popleft()
-                task = self._loop.create_task(self._call(peer_arguments.for_verl(attempt)))
+                task = self._loop.create_task(self._call(peer_arguments.for_verl(self.source_code, attempt), heartbeat))
                 indices[task], deadlines[task] = index, time.monotonic() + self._seconds
             seconds = min(deadlines.values()) - time.monotonic()
             waiter = asyncio.wait(deadlines, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
@@ -120,6 +137,15 @@ class _Caller:
                 task.cancel()
                 del deadlines[task]
             heartbeat()
+        return marks
+
+    def score_for_trl(self, schedule: Schedule, attempts: list[Attempt]) -> list[Mark]:
+        arguments = partial(peer_arguments.for_trl, schedule, self._wants_messages, self.source_code)
+        marks = self.score_batch(arguments, True, attempts)
+        if not self._wants_messages and READ_TEXT_AS_MESSAGES.match(marks[0].message):
+            retried = self.score_batch(partial(peer_arguments.for_trl, schedule, True, ""), True, attempts)
+            self._wants_messages = not retried[0].fault
+            return retried if self._wants_messages else marks
         return marks
 
     def score_batch(
@@ -137,8 +163,11 @@ class _Caller:
         accepted = {name: value for name, value in available.items() if self._takes_kwargs or name in self.names}
         return self._function(**accepted | self._arguments)
 
-    async def _call(self, available: dict[str, Any]) -> Any:
-        return await self._start(available)
+    async def _call(self, available: dict[str, Any], heartbeat: Callable[[], None]) -> Any:
+        try:
+            return await self._start(available)
+        finally:
+            heartbeat()  # Calls that block the loop end one by one, without the loop coming back to us.
 
     def _call_and_wait(self, available: dict[str, Any]) -> Any:
         """Call the function and wait for its result.

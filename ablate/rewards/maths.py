@@ -22,24 +22,32 @@ _THIN_SPACE = re.compile(r"(?<!\\)\\[,;:!]")
 _FRACTION = re.compile(r"\\[dt]?frac")
 _PERCENT = re.compile(r"\\?%|(?:\\text\{)?\s*\bpercent\b\}?")
 _VALUE_BEFORE_WORDS = re.compile(
-    r"\$?-?[\d,]*\.?\d+(?:/\d+)?%?(?: [a-z]+illion| thousand| hundred)?+(?=[.,]?\s+[A-Za-z]+\b)"
+    r"\$?-?[\d,]*\.?\d+(?:/\d+)?%?(?: [a-z]+illion| thousand| hundred)?+(?=[.,]?\s+(?!or\b)[A-Za-z]+\b)",
+    re.IGNORECASE,
 )
+_VALUE_BEFORE_SYMBOL = re.compile(r"-?[\d,]*\.?\d+(?=[mgslh]\.?$)")
+_PROPER_FRACTION = re.compile(r"-?(0?\.\d+|\\[dt]?frac[\d{}]+|\d+/\d+)")
+_TAG = re.compile(r"<\|?/?[a-z_]{3,}\|?>", re.IGNORECASE)
 _BOLD = re.compile(r"\*\*([^*\n]+)\*\*")
 _LEADING_ZEROS = re.compile(r"(?<![\w.,}])0+(?=\d)")
 _MATH_DELIMITER = re.compile(r"(?<!\\)\$|\\\(|\\\[")
-_GOLD_WORD = re.compile(r"(?:\\text(?:bf)?\{)?(yes|no|[a-z]{4,})\}?", re.IGNORECASE)
+_GOLD_WORD = re.compile(r"(?:\\text(?:bf)?\{)?(yes|no|[a-z]{4,})\.?\}?", re.IGNORECASE)
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2,}")
 _SENTENCE = re.compile(r"(?<![\\{A-Za-z])(?!or )[A-Za-z]{2,}[:,]?\s|\n")
-_LAST_PRODUCT = re.compile(r"(?<=\s)(\d+[a-z]{1,2})(?=\.?\Z)")  # Math-Verify would find only the 2 in "It is 2ab."
+_LAST_PRODUCT = re.compile(
+    r"(?<=\s)\d+(?:([a-z]{1,2})|π|√\d+)(?=\.?\Z)"
+)  # Math-Verify would find only the 2 in "It is 2ab."
 # Math-Verify's removal of units would also remove variables, as in 2ab or 3t.
 _LATEX = LatexExtractionConfig(normalization_config=replace(LatexExtractionConfig().normalization_config, units=False))
+_FULL_WIDTH = {ord(character) + 0xFEE0: character for character in "0123456789.-%"}
 _are_close = grader.sympy_numeric_eq
 
 
 def is_correct(gold: str, response: str) -> bool:
+    gold, response = gold.translate(_FULL_WIDTH), response.translate(_FULL_WIDTH)
     section = answer_section(response)
     marked = marked_answer(response)
-    if (letter := notation.gold_letter(gold)) and (chosen := notation.chosen_letters(marked or _last_line(section))):
+    if (letter := notation.gold_letter(gold)) and (chosen := notation.chosen_letters(marked or section)):
         return chosen == [letter]
     if _E_NOTATION.match(gold) and "".join((marked or "").split()) == gold:
         return True  # An exact match is right whether the e means a power of ten or Euler's number.
@@ -48,27 +56,34 @@ def is_correct(gold: str, response: str) -> bool:
     answer, is_prose = _answer_text(section, is_tagged=tagged_answer(response) is not None)
     if _lacks_the_word(answer, gold):
         return False
-    if bool(_PERCENT.search(gold)) != bool(_PERCENT.search(answer)):  # 12.5% may be written as 12.5 or as 0.125.
+    gold, answer = map(notation.without_choice_label, (gold, answer))
+    # 12.5% may be written as 12.5 or as 0.125. But a gold answer below 1 is a fraction, so 0.5% is not 0.5.
+    if bool(_PERCENT.search(gold)) != bool(_PERCENT.search(answer)) and not _PROPER_FRACTION.fullmatch(gold):
         return _matches(_PERCENT.sub("", gold), _PERCENT.sub("", answer), is_prose) or _matches(gold, answer, is_prose)
     return _matches(gold, answer, is_prose)
-
-
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2]
 
 
 def _answer_text(section: str, *, is_tagged: bool) -> tuple[str, bool]:
     """The text to parse, and whether it is prose in which Math-Verify must find the answer, or else bare LaTeX."""
     if (boxed := last_box(section)) is not None:
         return boxed, False
-    text = _BOLD.sub(r"\1", section).strip()
+    text = _TAG.sub(" ", _BOLD.sub(r"\1", section)).strip()
     if line := after_hashes(text):
-        value = _VALUE_BEFORE_WORDS.match(line)
+        value = _VALUE_BEFORE_WORDS.match(line) or _VALUE_BEFORE_SYMBOL.match(line)
         text, is_tagged = value.group() if value else line, True
     is_latex = not _SENTENCE.search(text) if is_tagged else "\\" in text and "\n" not in text and not _WORD.search(text)
     if (is_latex and not _MATH_DELIMITER.search(text)) or text.rstrip(".").isalpha():
         return text.rstrip("."), False
-    return _LAST_PRODUCT.sub(r"$\1$", _LEADING_ZEROS.sub("", _THIN_SPACE.sub("", text))), True
+    if line and " or " in line:
+        return text, False
+    return _LAST_PRODUCT.sub(_as_maths, _LEADING_ZEROS.sub("", _THIN_SPACE.sub("", text))), True
+
+
+def _as_maths(product: re.Match[str]) -> str:
+    """In a sentence, `12m` is more likely a length than a product."""
+    if product[1] and notation.is_symbol(product[1]):
+        return product.group()
+    return "$" + re.sub(r"√(\d+)", r"\\sqrt{\1}", product.group()).replace("π", "\\pi") + "$"
 
 
 def _matches(gold: str, answer: str, is_prose: bool) -> bool:

@@ -12,30 +12,41 @@ VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
 
-def for_verl(attempt: Attempt) -> dict[str, Any]:
+def for_verl(source_code: str, attempt: Attempt) -> dict[str, Any]:
     problem = deepcopy(attempt.problem)  # A group's responses share one problem, and the function may mutate it.
     truth = problem.answer if problem.task else problem.truth
     source, extra = (inside(problem.row, [name]) for name in ("data_source", "extra_info"))
     if isinstance(extra := extra or {}, dict):
-        extra = _ExtraInfo(extra)
+        # verl's reward manager adds these. Only code that names them gets them, so that an empty dict stays false.
+        added: dict[str, Any] = {"num_turns": None, "rollout_reward_scores": {}}
+        extra = {key: value for key, value in added.items() if key in source_code} | extra
     return dict(zip(VERL_ARGUMENTS, (source or problem.task, attempt.response, truth, extra), strict=True))
 
 
-def for_verl_batch(attempts: list[Attempt]) -> dict[str, Any]:
-    calls = list(map(for_verl, attempts))
+def for_verl_batch(source_code: str, attempts: list[Attempt]) -> dict[str, Any]:
+    calls = [for_verl(source_code, attempt) for attempt in attempts]
     return {f"{name}s": [call[name] for call in calls] for name in VERL_ARGUMENTS}
 
 
-def for_trl(schedule: Schedule, attempts: list[Attempt]) -> dict[str, Any]:
+def for_trl(schedule: Schedule, as_messages: bool, source_code: str, attempts: list[Attempt]) -> dict[str, Any]:
+    """With `as_messages`, even a row of plain text is passed as messages."""
+
+    def passed(role: str, text: str) -> Any:
+        if as_messages:
+            return [{"role": role, "content": text}]
+        return (_Prompt if role == "user" else _Completion)(text) if "content" in source_code else text
+
     problems = [attempt.problem for attempt in attempts]
     rows = [{"answer": problem.answer} if problem.task else problem.row for problem in problems]
     names = dict.fromkeys(name for row in rows for name in row if name not in ("prompt", "completion"))
     prompts = [
-        [{"role": role, "content": text} for role, text in problem.messages] or _Prompt(problem.question)
+        [{"role": role, "content": text} for role, text in problem.messages] or passed("user", problem.question)
         for problem in problems
     ]
     completions = [
-        [{"role": "assistant", "content": each.response}] if each.problem.messages else _Completion(each.response)
+        [{"role": "assistant", "content": each.response}]
+        if each.problem.messages
+        else passed("assistant", each.response)
         for each in attempts
     ]
     ids = [list(attempt.ids) if isinstance(attempt.ids, tuple) else attempt.ids for attempt in attempts]
@@ -51,23 +62,11 @@ def for_trl(schedule: Schedule, attempts: list[Attempt]) -> dict[str, Any]:
     return {name: [row.get(name) for row in rows] for name in names} | dict(zip(TRL_ARGUMENTS, trl_values, strict=True))
 
 
-class _ExtraInfo(dict[str, Any]):
-    """Also answers for the keys that verl's reward manager adds. They are not listed, so an empty one stays false."""
-
-    def __missing__(self, key: str) -> Any:
-        return {"num_turns": None, "rollout_reward_scores": {}}[key]
-
-    def __contains__(self, key: object) -> bool:
-        return key in ("num_turns", "rollout_reward_scores") or super().__contains__(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key == "rollout_reward_scores" else super().get(key, default)
-
-
 class _Completion(str):
     """Text that can also be read as a conversation of one message, as in `completion[0]["content"]`.
 
-    open-r1 turns a text column into messages before TRL sees it, so its rewards expect messages.
+    open-r1 turns a text column into messages before TRL sees it, so its rewards expect messages. Some of them catch
+    every error, so it is not enough to wait for one.
     """
 
     role = "assistant"

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from os.path import relpath
+from os.path import normpath, relpath
 from pathlib import Path
 from typing import Any
 
@@ -82,17 +82,27 @@ class History:
     def _inputs(self, reader: FileReader) -> dict[str, str]:
         inputs = reader.declared_digests()
         for path, digests in self._opened[reader.key].items():
-            current = None if None in digests else content_digest(reader.root / path)
+            current = None if None in digests else content_digest(self._place(reader, path))
             # A file outside the code's folder may have been temporary, or may exist only on the cluster.
             if current and digests != {current} and not (current == MISSING and path.startswith("..")):
                 inputs[path] = current
         return inputs
 
+    def _place(self, reader: FileReader, path: str) -> Path:
+        """A file outside the code's folder may have stayed behind when that folder moved."""
+        old_roots = sorted({record["roots"].get(reader.key) for record in self._opened_records} - {None})
+        places = [Path(normpath(Path(root, path))) for root in (reader.root, *old_roots * path.startswith(".."))]
+        return next((place for place in places if place.exists()), places[0])
+
+    @cached_property
+    def _opened_records(self) -> list[dict[str, Any]]:
+        return list(self._records("opened"))
+
     @cached_property
     def _opened(self) -> dict[str, dict[str, set[str | None]]]:
         """For each reader and file, the digests recorded by runs whose id does not include the file."""
         opened: dict[str, dict[str, set[str | None]]] = defaultdict(lambda: defaultdict(set))
-        for record in self._records("opened"):
+        for record in self._opened_records:
             for key, digests in record["files"].items():
                 for path, digest in digests.items():
                     is_in_id = digest is not None and path in record["in_id"].get(key, ())

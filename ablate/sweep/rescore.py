@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from ablate.config import RunConfig
@@ -20,6 +21,9 @@ from ablate.spec.settings import Layer
 from ablate.spec.spec import parse_overrides
 from ablate.sweep.reproduce import stored_job
 from ablate.tasks.dataset import load_dataset
+from ablate.terminal import tell
+
+_tell_once = cache(tell)
 
 
 def plan_rescoring(manifest: Manifest, out: Path, overrides: Sequence[str], *, regrade: bool) -> Plan:
@@ -137,6 +141,7 @@ def _with_current_code(reward: Reward) -> Reward:
         return reward
     if not os.path.isfile(reward.path):
         raise InputError(f"the reward's file {reward.path} no longer exists. Set eval.rewards to its new place.")
+    _tell_once(f"Scoring with {reward.path} as it is now.")
     return reward.model_copy(update={"code": plugins.from_file(Path(reward.path), allow_folders=True)})
 
 

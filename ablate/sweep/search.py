@@ -24,6 +24,7 @@ from ablate.spec.spec import TRIAL_SEEDS, WINNER, Spec
 from ablate.spec.yaml_nodes import Node
 from ablate.sweep.optuna_study import ProposedTrial, Study
 from ablate.terminal import tell
+from ablate.users_code import READINGS
 
 JOURNAL = "optuna.log"
 PRUNING_WARMUP = 1 / 3  # No trial is pruned before this fraction of its steps.
@@ -234,6 +235,8 @@ class Searcher:
             digests.append(
                 code.of_trick(kind, plugin, defaults, self._builder.history.code_aliases if plugin else [])[1]
             )
+            if plugin and (readings := [f"{path} {digest}" for path, digest in READINGS[plugin.identity] if digest]):
+                digests.append(sorted(readings))
         return digests
 
     def _study(self, subject: Subject) -> Study:

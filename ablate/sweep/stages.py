@@ -42,7 +42,10 @@ class Stages:
         plan = self._plan_for(spec)
         if spec.pilot and (executor.rerun or not seed_counts.after_pilot(spec, plan, self._out, self._has_gpus)):
             executor.complete(plan.amended(traps=seed_counts.added_seeds(plan.manifest, self._out)))
-        return executor.complete(self._with_final_seeds(spec, plan))
+        manifest = executor.complete(self._with_final_seeds(spec, plan))
+        if executor.has_twin_code and (replanned := make_plan(spec, self._has_gpus)).jobs.keys() != plan.jobs.keys():
+            return executor.complete(self._with_final_seeds(spec, replanned))
+        return manifest
 
     def _plan_for(self, spec: Spec) -> Plan:
         return self._initial_plan if spec is self._spec else make_plan(spec, self._has_gpus)

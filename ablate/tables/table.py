@@ -15,7 +15,8 @@ Column = tuple[str, ...]
 
 SUMMARY_LABEL = re.compile(
     r"(grand |sub ?|overall )?(means?|av(g|erages?)|median|std\w*|std\.? dev\w*|standard deviation|sd|sum|totals?|all|"
-    r"overall|summe|gesamt\w*|mittelwert|moyenne|promedio|合计|总计|平均)[.:]?( ?\(.*\))?",
+    r"overall|summe|gesamt\w*|mittelwert|moyenne|promedio|合计|总计|平均)[.:]?( ?\(.*\))?"
+    r"|\S+ (sub)?total|total \w+|(mean|average|sum) of (all|the above)( \w+)?",
     re.IGNORECASE,
 )
 """What spreadsheets and people call a row that sums up the others."""

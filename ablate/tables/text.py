@@ -118,14 +118,28 @@ def _find_header(text: str, expected: set[str]) -> tuple[int, str]:
 
     Dialect sniffers cannot do this. They do not skip title rows, and the punctuation in maths and code misleads them.
     """
-    best_score, best = (0, 0), (0, ",")
-    for index, line in enumerate(text.split("\n", MAX_LINES_ABOVE_HEADER)[:MAX_LINES_ABOVE_HEADER]):
+    lines = text.split("\n", MAX_LINES_ABOVE_HEADER + 1)[: MAX_LINES_ABOVE_HEADER + 1]
+
+    def fields(index: int, delimiter: str) -> list[str]:
+        return next(
+            csv.reader(
+                [line[:100_000] for line in lines[index : index + 1]], delimiter=delimiter, skipinitialspace=True
+            ),
+            [],
+        )
+
+    best_score, best = (0, False, 0, 0), (0, ",")
+    for index, line in enumerate(lines[:MAX_LINES_ABOVE_HEADER]):
         for delimiter in DELIMITERS:
-            fields = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
-            if (score := (len(expected.intersection(map(folded, fields))), sum(map(bool, fields)))) > best_score:
+            names = list(filter(None, fields(index, delimiter)))
+            matches = len(expected.intersection(map(folded, names)))
+            # If no line has an expected column, the first with several fields is the best one to show in the error.
+            if (score := (matches, len(names) > 1, 0 if matches else -index, len(names))) > best_score:
                 best_score, best = score, (index, delimiter)
         if best_score[0] and line.count('"') % 2:
             break  # The next lines are inside a quoted field, which may itself contain a table.
+        if best_score[0] and best[0] == index and 1 < best_score[3] == len(fields(index + 1, best[1])):
+            break  # The next line is a row of this table.
     return best
 
 

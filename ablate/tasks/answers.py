@@ -9,13 +9,13 @@ _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(.*)")
 _TITLE = re.compile(r"[A-Za-z]{2,}.*|\d+[.)]\s+[A-Z].*[^.]")
 _THOUGHT = r"(?:seed:)?(?:think|thinking|thought|reasoning)"
-_THINKING_START = re.compile(rf"[<\[◁]{_THOUGHT}[>\]▷]|<\|begin_of_thought\|>", re.IGNORECASE)
-_THINKING_END = re.compile(rf"[<\[◁]/{_THOUGHT}[>\]▷]|<\|end_of_thought\|>", re.IGNORECASE)
+_THINKING_START = re.compile(rf"[<\[◁]{_THOUGHT}[>\]▷]|<\|(?:begin_of_thought|start_thinking|think)\|>", re.IGNORECASE)
+_THINKING_END = re.compile(rf"[<\[◁]/{_THOUGHT}[>\]▷]|<\|(?:end_of_thought|end_thinking|/think)\|>", re.IGNORECASE)
 _ANSWER_START = re.compile("<(?:final_)?answer>", re.IGNORECASE)
 _ANSWER_END = re.compile("</(?:final_)?answer>", re.IGNORECASE)
 _OPEN_ENDING = re.compile(
     rf"(?:^(?:{_THINKING_START.pattern})(?:(?!{_THINKING_END.pattern}).)*"
-    rf"|(?:{_THINKING_START.pattern}|{_ANSWER_START.pattern}|####)\s*"
+    rf"|(?:{_THINKING_START.pattern}|{_ANSWER_START.pattern}|(?<![a-z] )(?<![\"'#])####)\s*"  # Not "after ####".
     rf"|(?:{_ANSWER_START.pattern}\s*)?\$?{_BOX.pattern}[^{{}}\n]*(?:\{{[^{{}}\n]*)*)\Z",
     re.IGNORECASE | re.DOTALL | re.MULTILINE,
 )
@@ -40,15 +40,16 @@ def is_marked(response: str) -> bool:
 
 def answer_section(response: str) -> str:
     """The part of a response that holds its final answer."""
-    tagged = tagged_answer(response)
-    return _ANSWER_START.split(after_thinking(response))[-1] if tagged is None else tagged
+    text = after_thinking(response)
+    unclosed = _ANSWER_START.split(text)[-1]
+    return tagged_answer(response) or (text if _ANSWER_END.search(unclosed) else unclosed)
 
 
 def tagged_answer(response: str) -> str | None:
-    """The contents of the last pair of answer tags after the thinking."""
+    """The contents of the last pair of answer tags after the thinking. Empty ones are only mentioned."""
     *closed, _ = _ANSWER_END.split(after_thinking(response))
-    opened = [parts[-1] for text in closed if len(parts := _ANSWER_START.split(text)) > 1]
-    return opened[-1].strip() if opened else None
+    opened = [parts[-1].strip() for text in closed if len(parts := _ANSWER_START.split(text)) > 1]
+    return next((text for text in reversed(opened) if text.strip(".")), None)
 
 
 def after_thinking(response: str) -> str:

@@ -21,13 +21,16 @@ DEFAULT_COLUMNS = {
     "answer": ("reward_model.ground_truth", "ground_truth", "answer", "final_answer", "solution"),
     "response": ("response", "completion", "solution_str", "output"),
 }
-OTHER_QUESTION_COLUMNS = ("input", "instruction", "query", "text", "conversation", "conversations")
+OTHER_QUESTION_COLUMNS = ("input", "instruction", "query", "task", "text", "conversation", "conversations")
 HEADINGS = [name.partition(".")[0] for names in DEFAULT_COLUMNS.values() for name in names]
 STRUCT_COLUMNS = ("reward_model", "extra_info")
-MEDIA_COLUMN = re.compile(r"(image|img|video|audio)s?(_?(\d+|url|path|file)s?)?")
+MEDIA_COLUMN = re.compile(
+    r"((decoded|question|input|problem)_)?(image|img|video|audio)s?(_?(\d+|url|path|file|bytes|base64|data)s?)?"
+    r"|multi_modal_data"
+)
 SET_DECIMAL = "Set the source's `decimal`, or --decimal, to ',' or '.'."
-DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))")
-SEPARATED_NUMBER = re.compile(r"-?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?")
+DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,})) ?%?")
+SEPARATED_NUMBER = re.compile(r"-?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?( ?%)?")
 
 
 def _find_column(table: Table, name: str) -> Column | None:
@@ -148,7 +151,7 @@ class Reader:
                 )
         except InputError as error:
             raise InputError(f"column {'.'.join(column or ())!r} {error}", self._table.place(index)) from None
-        has_mark = self._decimal or (self._table.decimal_commas and "," in answer)
+        has_mark = self._decimal or (self._table.decimal_commas and re.search(r"[.,]\d{3}(?!\d)", answer))
         if has_mark and SEPARATED_NUMBER.fullmatch(answer) and self._answer_mark == ",":
             answer = answer.replace(".", "").replace(",", ".")
         return question, messages, answer

@@ -103,7 +103,9 @@ def load_dataset(config: RunConfig) -> Dataset:
 
 def _without(problems: Problems, reserved: list[int], split: Split, notes: list[str]) -> Problems:
     if not (kept := problems.without(reserved)):
-        raise InputError("no problems are left after removing those used for evaluation.", keys=[f"data.{split}"])
+        repeats = [f"{note} Is `question` the right column?" for note in notes if "repeated questions" in note]
+        message = " ".join(["no problems are left after removing those used for evaluation.", *repeats[:1]])
+        raise InputError(message, keys=[f"data.{split}"])
     if len(kept) < len(problems):
         notes.append(f"data.{split}: removed {len(problems) - len(kept)} problems that are also evaluated.")
     return kept

@@ -1,5 +1,6 @@
 """Flaws that a row can have. They are found for every row, and matter only in the rows that a run uses."""
 
+import re
 from collections.abc import Iterator
 from enum import IntFlag
 from typing import Any
@@ -9,24 +10,10 @@ from ablate.tables.table import SUMMARY_LABEL, clean
 from ablate.tasks.problems import Problems
 from ablate.text_files import has_lost_backslash
 
-EMPTY_SPELLINGS = {
-    "",
-    "[]",
-    "{}",
-    "()",
-    "none",
-    "null",
-    "nan",
-    "na",
-    "n/a",
-    "#n/a",
-    "<na>",
-    "\\n",
-    "-",
-    "false",
-    "[none]",
-    "[null]",
-}
+# Also in a list or a struct that was saved as text, such as [''] or {'bytes': None, 'path': None}.
+EMPTY_VALUE = re.compile(
+    r"(?:['\"]\w+['\"]:|none|null|nan|#?n/a|na|\\n|false|b(?=['\"])|[][{}()<>'\",\s-])*+", re.IGNORECASE
+)
 
 
 class Flaw(IntFlag):
@@ -70,4 +57,4 @@ def warning(flaw: Flaw, first_place: Origin | None, rows: int) -> str:
 def _is_empty(value: Any) -> bool:
     if isinstance(value, dict | list):
         return all(map(_is_empty, value.values() if isinstance(value, dict) else value))
-    return not value or (not isinstance(value, bytes) and clean(value).replace(" ", "").casefold() in EMPTY_SPELLINGS)
+    return not value or (not isinstance(value, bytes) and bool(EMPTY_VALUE.fullmatch(clean(value))))

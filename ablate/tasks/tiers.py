@@ -17,6 +17,7 @@ from ablate.tables.table import Table, clean
 from ablate.tasks.columns import SET_DECIMAL, named
 from ablate.tasks.problems import Problems
 
+MAY_BE_THOUSANDS = re.compile(r"\d[.,]\d{3}(?!\d)")
 LEVEL = re.compile(r"^level (?=[-+.\d])")
 
 
@@ -53,14 +54,17 @@ def _matches(table: Table, name: str, wanted: list[str], decimal: str | None) ->
     values, allowed = list(map(_comparable, table.values(named(table, name)))), set(map(_comparable, wanted))
     if any(parse_number(value, mark) is not None for value in allowed for mark in ".,"):
         with_commas = [value for value in allowed if "," in str(value)]  # The sweep's own numbers use a point.
-        mark = decimal or decimal_mark(
-            [*values, *with_commas],
-            lambda row: table.place(row) if row < len(table) else Origin("where"),
-            name,
-            SET_DECIMAL,
-        )
-        targets = {parse_number(value, mark if value in with_commas else ".") for value in allowed} - {None}
-        allowed = {value for value in set(values) if value in allowed or parse_number(value, mark) in targets}
+        mark, written = decimal, [*values, *with_commas]
+        if not mark and any(isinstance(value, str) and MAY_BE_THOUSANDS.search(value) for value in set(written)):
+            mark = decimal_mark(
+                written, lambda row: table.place(row) if row < len(table) else Origin("where"), name, SET_DECIMAL
+            )
+
+        def number(value: float | str) -> float | None:
+            return parse_number(value, mark or ("," if "," in str(value) else "."))
+
+        targets = {number(value) if value in with_commas else parse_number(value, ".") for value in allowed} - {None}
+        allowed = {value for value in set(values) if value in allowed or number(value) in targets}
     return [value in allowed for value in values]
 
 

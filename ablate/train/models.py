@@ -1,6 +1,7 @@
 """Load a transformers causal LM, and call it with only the arguments that its `forward` accepts."""
 
 import inspect
+import re
 from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from ablate import model_traits
 from ablate.train.norms import fuse_norms
 
 CACHE_ARGUMENTS = ("past_key_values", "cache_params", "cache")
+QUANTISATION_KEY = r"(?<!\.[kvq])_scale(_inv)?$|\.(scales|SCB|qweight|absmax)$"
 OUTPUT_OPTIONS = {
     "return_dict": True,
     "output_attentions": False,
@@ -41,6 +43,8 @@ def load_unchanged(folder: Path, *, eager: bool, trusted: bool) -> PreTrainedMod
     model, info = loaded
     if missing := sorted(info["missing_keys"]):
         raise RuntimeError(f"the model in {folder} lacks {len(missing)} weights, including {missing[0]}.")
+    if scales := sorted(key for key in info["unexpected_keys"] if re.search(QUANTISATION_KEY, key)):
+        raise RuntimeError(f"the weights in {folder} are quantised, as {scales[0]} shows. Use the bf16 or fp32 ones.")
     # Training mode would enable dropout, so log-probabilities would change between passes even without an update.
     return cast(PreTrainedModel, model.eval())
 

@@ -12,6 +12,7 @@ from ablate.analysis.findings import analyse
 from ablate.errors import InputError
 from ablate.launch.local import LocalLauncher
 from ablate.launch.progress import Progress
+from ablate.launch.rerun import Rerun
 from ablate.records.checkpoints import damage_in
 from ablate.records.manifest import load_manifest
 from ablate.records.run_folder import RunFolder
@@ -97,6 +98,7 @@ def test_a_damaged_checkpoint_gives_way_to_an_earlier_one(launcher, tmp_path, da
         (cut, "evaluations.jsonl"),
         (lose_a_line, "responses.jsonl"),
         (cut, "status.json"),
+        (cut, "config.json"),
     ],
 )
 def test_a_damaged_result_is_left_out_of_the_report_and_named(run, tmp_path, damage, name):
@@ -171,3 +173,10 @@ def test_an_interrupted_rerun_mixes_nothing_and_carries_on(run, tmp_path, monkey
     assert attempts()[0] == first
     assert set(attempts()).isdisjoint(old)
     assert not list(out.glob(".rerun*"))
+
+
+def test_a_rerun_that_other_commands_finished_does_not_hold_back_the_next(run, tmp_path):
+    Rerun(tmp_path / "runs", ["s"]).begin([run.path.name])
+    assert not Rerun(tmp_path / "runs", ["s"]).begun
+    run.supersede()
+    assert Rerun(tmp_path / "runs", ["s"]).begun == {run.path.name}

@@ -46,6 +46,8 @@ def test_zero_divided_by_zero_fails_the_run_and_gives_no_verdict(tmp_path):
         ("RewardTerm", "def term(self, inputs): return (0 * inputs.rewards).log()", "term returned -inf"),
         ("Scale", "def rescale(self, a, inputs): return a / (0 * a)", "rescale returned nan"),
         ("Scale", "def rescale(self, a, inputs): return (a + 1) * 1e60", "rescale returned inf"),
+        ("Ratio", "def log_ratio(self, i): return (i.logp - i.old_logp) * i.advantages / i.advantages", "returned nan"),
+        ("UpperClip", "def greatest_ratio(self): return float('nan')", "nan as a clip bound"),
         ("Aggregation", "def weigh(self, kept, inputs): return kept / 0", "weigh returned inf"),
         ("TokenPenalty", "def penalty(self, inputs): return inputs.logp.log()", "penalty returned nan"),
         ("TokenPenalty", "def penalty(self, i): return (i.logp - i.old_logp).square().sqrt()", "gradient that is not"),
@@ -67,15 +69,15 @@ def test_a_nan_on_padding_is_harmless(tmp_path):
     assert train_here(tmp_path, "tricks=[own]", sweep=head)[0].status == "finished"
 
 
-@pytest.mark.parametrize("logp", [-200.0, float("nan")])
+@pytest.mark.parametrize("logp", [-200.0, -40.0, float("nan")])
 def test_overflow_from_a_diverged_model_is_not_blamed_on_the_trick(logp):
     class Inverse(slots.TokenPenalty):
         name = "inverse"
 
         def penalty(self, inputs):
-            return (-inputs.logp).exp()
+            return (inputs.old_logp - inputs.logp).sum(1).exp()
 
-    ones = torch.ones(1, 1)
+    ones = torch.ones(1, 4)
     assert not ablate.compose([Inverse()]).loss(logp * ones, -ones, ones, ones).isfinite()
 
 
@@ -111,6 +113,11 @@ def test_a_plug_in_is_tried_before_training(tmp_path, slot, method, message):
     config = setup_of(plan_of(tmp_path, trick(tmp_path, slot, method) + "arms: {a: {tricks: [own]}}")).config
     with pytest.raises(InputError, match=message):
         try_tricks(config)
+
+
+def test_the_trial_has_responses_of_a_realistic_length(tmp_path):
+    head = trick(tmp_path, "RewardTerm", "def term(self, i): return i.tokens.unfold(1, 32, 1).sum((1, 2)) / 1e6")
+    assert try_tricks(setup_of(plan_of(tmp_path, head + "arms: {a: {tricks: [own]}}")).config) is None
 
 
 @pytest.mark.parametrize("name", Catalogue().tricks)

@@ -44,7 +44,10 @@ def scores(*arguments, **options):
         TRL + "    s = trainer_state\n    assert (s.max_steps, s.epoch, s.num_train_epochs) == (20, 1.5, 5)\n"
         "    return [1, 0]",
         VERL + "    assert extra_info['num_turns'] is None and extra_info['rollout_reward_scores'] == {}\n"
-        "    return 'num_turns' in extra_info and not extra_info and solution_str == '4'",
+        "    return 'num_turns' in extra_info and solution_str == '4'",
+        "import yaml\n" + VERL + "    return not extra_info and yaml.safe_dump(extra_info) and solution_str == '4'",
+        "import yaml\n" + TRL + "    return [yaml.safe_load(yaml.safe_dump(c)) == '4' for c in completions]",
+        TRL + "    return [''.join(m['content'] for m in c) == '4' for c in completions]",
         TRL + "    return [c[0]['content'] == '4' for c in completions]",
         TRL
         + "    return [c[-1].get('content') == '4' and p[-1]['role'] == 'user' for p, c in zip(prompts, completions)]",
@@ -115,6 +118,11 @@ def test_calls_that_queue_behind_the_functions_own_limit_do_not_time_out(tmp_pat
     assert scores(tmp_path, "[r.py: {seconds: 2}]", "a" * 64) == [1] * 64
 
 
+def test_nor_do_calls_that_block_the_event_loop(tmp_path):
+    write(tmp_path / "r.py", f"import time\nasync {VERL}    time.sleep(0.11)\n    return 1")
+    assert scores(tmp_path, "[r.py: {seconds: 1}]", "a" * 64) == [1] * 64
+
+
 def test_concurrency_limits_the_calls_in_progress_and_each_has_its_own_clock(tmp_path):
     source = (
         f"import asyncio\nbusy = 0\nasync {VERL}    global busy\n    seen = busy = busy + 1\n"
@@ -161,6 +169,7 @@ def test_a_function_that_fails_whatever_the_response_is_refused_before_training(
         "return int(re.search('SCORE (.)', solution_str).group(1))",
         "return int(solution_str.split('=>')[1])",
         "return float(solution_str + 'x')",
+        "return solution_str.index(' + ')",
         "return 1 / (int(ground_truth) % 7 != 0)",
     ],
 )

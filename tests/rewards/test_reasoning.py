@@ -104,6 +104,7 @@ def test_built_in_rewards_see_the_prefill(reward):
         ("<|assistant|>", "<think>\n"),
         ("Assistant:\n", "<think>\nOkay, so"),
         ("Put it in \\boxed{}.", ""),
+        ("3 + 4? Give the final answer after ####", ""),
         ("Assistant:\n<think>\n\n</think>\n\n", ""),
         ("Begin with <think> and end with a number. 3 + 4?", ""),
     ],

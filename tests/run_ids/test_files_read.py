@@ -7,13 +7,15 @@ from contextlib import closing
 import pytest
 from tiny_models import edit_json, save_tiny_model
 
+from ablate.analysis.findings import analyse
 from ablate.analysis.runs import load_runs
 from ablate.launch.local import LocalLauncher
 from ablate.planning.cache_misses import cache_misses
+from ablate.records.run_folder import RunFolder
 from ablate.spec.model_source import in_folder
 from ablate.spec.spec import load_spec
 from ablate.sweep.stages import Stages
-from support import ONE_ARM, finish, plugin, quick, write
+from support import ONE_ARM, cli, finish, numbers, plugin, quick, write
 
 HEAD = "import importlib.util, json, os, pathlib, sqlite3, subprocess, sys\nHERE = pathlib.Path(__file__).parent\n"
 CALL = "def compute_score(solution_str):\n    "
@@ -25,6 +27,7 @@ READERS = {
         "X = %s",
         "sys.path.insert(0, str(HERE / 'lib'))\nimport far\n" + CALL + "return far.X",
     ),
+    "a dot file": (".rubric", "%s", CALL + "return float((HERE / '.rubric').read_text())"),
     "importlib": (
         "far.py",
         "X = %s",
@@ -105,6 +108,68 @@ def test_a_file_that_a_plug_in_reads_counts(launcher, tmp_path):
     assert planned(tmp_path, **options).jobs.keys() == first.jobs.keys()
     write(tmp_path / "x.json", "2")
     assert cache_misses(planned(tmp_path, **options), tmp_path / "runs")[0].changed == ["the file x.json"]
+
+
+def test_a_new_file_in_a_listed_folder_an_optional_file_and_a_database_count(launcher, tmp_path):
+    body = [
+        "[file.read_text() for file in (HERE / 'cases').glob('*')]",
+        "sqlite3.connect(f'file:{HERE}/k.db?mode=ro', uri=True)",
+        "try: open(HERE / 'extra.json')",
+        "except OSError: return 1",
+    ]
+    (
+        write(tmp_path / "r.py", HEAD + CALL + "\n    ".join(body)),
+        write(tmp_path / "cases" / "a", "1"),
+        write(tmp_path / "k.db", ""),
+    )
+    train(launcher, tmp_path, planned(tmp_path))
+    for name in ("cases/b", "k.db", "extra.json"):
+        write(tmp_path / name, "1")
+    (miss,) = cache_misses(planned(tmp_path), tmp_path / "runs")
+    assert sorted(miss.changed) == ["the file cases", "the file extra.json", "the file k.db"]
+
+
+def test_a_file_outside_the_project_is_followed_after_the_project_moves(launcher, tmp_path):
+    rubric, home = write(tmp_path / "rubric", "1"), tmp_path / "project"
+    write(home / "r.py", CALL + f"return float(open({str(rubric)!r}).read())")
+    train(launcher, home, first := planned(home))
+    (tmp_path / "deep").mkdir()
+    home = home.rename(tmp_path / "deep" / "project")
+    assert planned(home).jobs.keys() == first.jobs.keys()
+    write(rubric, "2")
+    assert planned(home).jobs.keys() != first.jobs.keys()
+
+
+def test_twins_beside_different_files_and_plug_ins_that_share_a_helper_are_told_apart(tmp_path):
+    def run():
+        return json.loads(
+            cli("run", "s.yaml", *quick("train.steps=1"), "--json", cwd=tmp_path, env={"ABLATE_MLFLOW": "off"}).stdout
+        )["runs"]
+
+    for name in "ab":
+        (
+            write(tmp_path / name / "r.py", HEAD + READERS["a rubric, at import"][2]),
+            write(tmp_path / name / "rubric.json", str(ord(name))),
+        )
+        write(
+            tmp_path / f"{name}.py", plugin(name, "far.X", HEAD + "sys.path.insert(0, str(HERE / 'lib'))\nimport far")
+        )
+    write(tmp_path / "lib" / "far.py", "X = 1")
+    arms = "{r1: {rewards: a/r.py}, r2: {rewards: b/r.py}, p1: {tricks: [a]}, p2: {tricks: [b]}}"
+    write(tmp_path / "s.yaml", f"seeds: 1\nplugins: [a.py, b.py]\nbase: {{eval.rewards: task}}\narms: {arms}")
+    ids = [each["id"] for each in run()]
+    assert [numbers(RunFolder(tmp_path / "runs", run_id))[1]["reward/raw"] for run_id in ids[:2]] == [97, 98]
+    write(tmp_path / "lib" / "far.py", "X = 22")
+    plan = json.loads(cli("plan", "s.yaml", *quick("train.steps=1"), "--json", cwd=tmp_path).stdout)
+    assert [each["cached"] for each in plan["runs"]] == [True, True, False, False]
+
+
+def test_a_run_with_no_record_of_its_files_is_flagged_beside_one_that_has(launcher, tmp_path):
+    write(tmp_path / "r.py", HEAD + READERS["a rubric, at import"][2]), write(tmp_path / "rubric.json", "1")
+    train(launcher, tmp_path, plan := planned(tmp_path, seeds=2))
+    next(tmp_path.glob("runs/store/*/opened.json")).unlink()
+    (trap,) = (trap for trap in analyse(plan.manifest, tmp_path / "runs").traps if trap.kind == "unrecorded_files")
+    assert "reads rubric.json, but 1 of its 2 runs" in trap.message
 
 
 def test_what_a_reward_writes_is_not_an_input(launcher, tmp_path):

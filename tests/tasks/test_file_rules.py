@@ -75,6 +75,10 @@ def test_an_answer_in_a_semicolon_file_follows_the_same_rule(tmp_path):
     file = write(tmp_path / "a.csv", "question;answer\na;1,200\nb;7\n")
     with pytest.raises(InputError, match=r"a\.csv:2: '1,200' has an ambiguous separator"):
         read_problems(file)
+    with pytest.raises(InputError, match="ambiguous"):
+        read_problems(write(tmp_path / "b.csv", "question;answer\na;1.200\nb;980\n"))
+    with pytest.raises(InputError, match="ambiguous"):
+        read_problems(write(tmp_path / "c.csv", "question;answer\na;12,5%\n"))
     assert [read_problems(file, decimal=mark)[0].answer for mark in ".,"] == ["1,200", "1.200"]
     assert read_problems(write(file, "question;answer\na;1,200\nb;7.5\n"))[0].answer == "1,200"
     assert [x.answer for x in read_problems(write(file, "question;answer\na;0,5\nb;1.200\n"), decimal=",")] == [
@@ -96,7 +100,14 @@ def test_what_is_no_number_is_never_read_as_one(text):
 
 
 @pytest.mark.parametrize(
-    ("column", "value"), [("images", ["x.png"]), ("Image", {"path": "x.png"}), ("image_2", "x.png"), ("video_url", "x")]
+    ("column", "value"),
+    [
+        ("images", ["x.png"]),
+        ("Image", {"path": "x.png"}),
+        ("image_2", "x.png"),
+        ("video_url", "x"),
+        ("decoded_image", "x"),
+    ],
 )
 @pytest.mark.parametrize("save", [write_rows, write_parquet])
 def test_media_is_refused_in_every_row_that_is_used_and_no_other(tmp_path, column, value, save):
@@ -111,7 +122,27 @@ def test_media_is_refused_in_every_row_that_is_used_and_no_other(tmp_path, colum
         assert setup_for(tmp_path, f"{{path: {name}, {selection}}}").dataset.train
 
 
-@pytest.mark.parametrize("empty", ["", " ", "[]", "[ ]", "None", "null", "NULL", "NaN", "N/A", "{}", "<NA>", "\\N"])
+@pytest.mark.parametrize(
+    "empty",
+    [
+        "",
+        " ",
+        "[]",
+        "[ ]",
+        "None",
+        "null",
+        "NULL",
+        "NaN",
+        "N/A",
+        "{}",
+        "<NA>",
+        "[nan]",
+        "b''",
+        "['']",
+        "{'path': None}",
+        "\\N",
+    ],
+)
 def test_an_empty_cell_is_no_image_however_it_is_spelled(tmp_path, empty):
     write(tmp_path / "a.csv", "question,answer,images\n" + "".join(f"q{n},1,{empty}\n" for n in range(9)))
     assert len(setup_for(tmp_path, "a.csv").dataset.train) == 8
@@ -152,7 +183,9 @@ def test_grade_warns_of_a_lost_backslash_and_a_summary_row(tmp_path):
     assert "a.jsonl:2 has a label such as Total" in warnings
 
 
-@pytest.mark.parametrize("label", ["Total", "MEAN", "Grand Total", "Average:", "Mean (n=3)", "Summe"])
+@pytest.mark.parametrize(
+    "label", ["Total", "MEAN", "Grand Total", "Average:", "Mean (n=3)", "Summe", "grpo Total", "Mean of all"]
+)
 def test_a_summary_row_is_refused_or_named(tmp_path, label):
     file = write_rows(tmp_path / "a.jsonl", [*sums(8), {"question": label, "answer": "36"}])
     assert f"Warning: {file}:9 has a label" in " ".join(setup_for(tmp_path, file).dataset.notes)
@@ -195,3 +228,20 @@ def test_plain_repeats_are_only_removed(tmp_path):
 def test_a_count_past_its_limit_is_refused(tmp_path, key):
     with pytest.raises(InputError, match=f"{key}: should be less than or equal to"):
         plan_of(tmp_path, ONE_ARM, f"{key}=1000000000")
+
+
+def test_where_on_labels_needs_no_decimal_separator(tmp_path):
+    file = write(tmp_path / "a.csv", 'question,answer,n\na,1,1\nb,1,"1,2"\nc,1,2.5\n')
+    assert [each.question for each in read_problems(file, where={"n": "1"})] == ["a"]
+
+
+def test_a_row_that_looks_like_a_header_does_not_displace_the_real_one(tmp_path):
+    file = write(tmp_path / "a.csv", "prompt,tests\nIs the|question|answer|right,t2\n")
+    assert read_problems(file, graded=False)[0].row["tests"] == "t2"
+    with pytest.raises(InputError, match=r"no question column among \['q', 'a'\]"):
+        read_problems(write(file, "q,a\nCompute ||x|| + 1,t2\n"))
+
+
+def test_a_statistic_among_named_seeds_is_refused(tmp_path):
+    with pytest.raises(InputError, match="seed is 'SEM'"):
+        results(tmp_path, "arm,seed,score\na,s0,1\na,s1,2\na,SEM,0.5\n")

@@ -13,7 +13,7 @@ from tiny_models import (
     train_here,
     with_tokens,
 )
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from ablate.errors import InputError
 from ablate.model_traits import corrections
@@ -86,7 +86,7 @@ def test_a_large_model_is_checked_in_miniature_without_its_weights(tmp_path, mon
         lambda self, model, ids: (layers.append(len(model.model.layers)), real(self, model, ids))[1],
     )
     check_model(tmp_path, MAX_PARAMETERS + 1, trusted=False)
-    assert layers == [4]
+    assert set(layers) == {4}
 
 
 def test_a_model_that_is_not_causal_or_not_whole_is_refused(tmp_path):
@@ -119,6 +119,28 @@ def test_quantised_weights_are_refused_even_if_the_config_does_not_say_so(tmp_pa
     save_file({name: x.to(dtype) if "mlp" in name else x for name, x in load_file(file).items()}, file)
     with pytest.raises(InputError, match="weights are quantised"):
         notes_for(tmp_path, file.parent)
+
+
+def test_scales_in_a_pickled_checkpoint_show_that_it_is_quantised(tmp_path):
+    file = save_tiny_model(tmp_path / "model") / "model.safetensors"
+    torch.save(
+        load_file(file) | {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)},
+        file.with_name("pytorch_model.bin"),
+    )
+    file.unlink()
+    with pytest.raises(InputError, match="are quantised"):
+        notes_for(tmp_path, file.parent)
+
+
+def test_falcon_with_alibi_passes_and_a_hybrid_too_deep_to_shrink_is_not_refused(tmp_path):
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "vocab_size": 68, "initializer_range": 0.2}
+    AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("falcon", alibi=True, num_hidden_layers=2, **sizes)
+    ).save_pretrained(tmp_path / "falcon")
+    check_model(tmp_path / "falcon", 0, trusted=False)
+    assert corrections(tmp_path / "falcon", chat=False) == ["attention"]
+    AutoConfig.for_model("jamba", num_key_value_heads=1, use_mamba_kernels=False, **sizes).save_pretrained(tmp_path)
+    check_model(tmp_path, MAX_PARAMETERS + 1, trusted=False)
 
 
 def test_a_special_token_that_a_reward_looks_for_but_cannot_see_is_named(tmp_path):

@@ -102,7 +102,7 @@ def _miniature(folder: Path, *, trusted: bool) -> PreTrainedModel | None:
         model: PreTrainedModel = AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, trust_remote_code=trusted
         )
-        models.forward(model, torch.tensor(PROMPTS[:1]), use_cache=False)
-    except Exception:  # The smaller sizes do not fit together.
+        TorchSampler(model.eval(), ()).sample([Request(PROMPTS[0], (0,))], Sampling(2))
+    except Exception:  # The smaller sizes do not fit together, or a hybrid has lost its attention layers.
         return None
     return model

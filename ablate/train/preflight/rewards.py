@@ -16,8 +16,11 @@ from ablate.train.rollouts.tokenizer import Tokenizer
 
 ROWS_TRIED = 3
 RESPONSES = ("<think>\nSo.\n</think>\n<answer>\n\\boxed{%s}\n</answer>", "%s", "The answer is 1.\n#### %s")
-# A function that looks for a format of its own fails like this on our responses, but need not on the model's.
-MAY_DEPEND_ON_THE_RESPONSE = re.compile(r"'NoneType' object|^(IndexError|UnboundLocalError|ZeroDivisionError)")
+# Other errors, and None in place of a match, are typical of a function that looks for a format of its own.
+WRONG_INPUT_FORM = re.compile(
+    r"(?!.*'NoneType' object)(Type|Key|Attribute|Name|Import|ModuleNotFound|FileNotFound|Assertion)Error"
+    r"|ValueError: it must return"
+)
 _tried: set[tuple[str, str]] = set()
 
 
@@ -53,7 +56,7 @@ def _try(
     if messages:
         raise InputError(
             f"the reward {reward.label} failed on every trial response: {messages[0]}. "
-            "See docs/rewards.md for the arguments that it gets."
+            "See docs/rewards.md for the arguments that it gets, and for how to skip this trial."
         )
 
 
@@ -62,7 +65,7 @@ def _certain_error(process: RewardProcess, problem: Problem, tokenizer: Tokenize
     texts = [response % problem.answer for response in RESPONSES]
     marks: list[Mark] = []
     for mark in process.marks([[Attempt(problem, text, tokenizer.encode(text)) for text in texts]]):
-        if mark.fault != "error" or MAY_DEPEND_ON_THE_RESPONSE.search(mark.message):
+        if mark.fault != "error" or not WRONG_INPUT_FORM.match(mark.message):
             return None
         marks.append(mark)
     causes = {mark.message.partition(", but returned")[0] for mark in marks}

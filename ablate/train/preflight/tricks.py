@@ -13,7 +13,7 @@ from ablate.recipe.recipe import Recipe, lagging, measured, needs, round_budget
 from ablate.recipe.tally import Tally
 from ablate.users_code import place_of
 
-MAX_TOKENS = 6
+MAX_TOKENS = 1024
 
 
 def try_tricks(config: RunConfig) -> None:
@@ -33,7 +33,7 @@ def try_tricks(config: RunConfig) -> None:
 def _one_step(config: RunConfig, recipe: Recipe) -> None:
     generator, needed, size = torch.Generator().manual_seed(0), needs(recipe), config.rollout.group_size
     rows = torch.arange(min(config.rollout.prompts, 64) * size)
-    lengths = 1 + rows % min(MAX_TOKENS, config.rollout.max_tokens)
+    lengths = 1 + (-1 - 7 * rows) % min(MAX_TOKENS, config.rollout.max_tokens)
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
 
     def draw(*, if_needed: frozenset[str] | set[str] = frozenset(), sign: int = 1) -> torch.Tensor | None:
@@ -42,7 +42,12 @@ def _one_step(config: RunConfig, recipe: Recipe) -> None:
         )
 
     state = {trick.name: trick.first_state() for trick in recipe}
-    inputs = {"mask": mask, "tokens": mask.long(), "groups": rows // size, "truncated": rows % 5 == 0}
+    inputs = {
+        "mask": mask,
+        "tokens": mask * (1 + torch.arange(mask.shape[1]) % 11),
+        "groups": rows // size,
+        "truncated": rows % 5 == 0,
+    }
     shared = {**inputs, "max_tokens": config.rollout.max_tokens, "state": state, "seed": 0}
     scores = (rows % 2)[:, None].double().repeat(1, len(config.rewards))
     round_budget(recipe), lagging(recipe, 2)

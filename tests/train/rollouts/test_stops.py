@@ -27,6 +27,11 @@ TEMPLATES = {
         "%}{{ eos_token }}{% endif %}",
         "<|end|>",
     ),
+    "an EOS after every turn": (
+        ["<|im_end|>"],
+        "{% for m in messages %}{{ m.content }} <|im_end|>{{ eos_token }}{% endfor %}",
+        "<|im_end|>",
+    ),
     "the next role ends the turn": (
         ["<|user|>", "<|assistant|>"],
         "{% for m in messages %} <|{{ m.role }}|> {{ m.content }}{% endfor %}",

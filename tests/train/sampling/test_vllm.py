@@ -79,11 +79,11 @@ def test_the_engine_follows_the_weights_and_says_when_it_does_not():
 
 
 def test_rollout_stop_ends_responses_at_strings_and_ids(launcher, tmp_path):
-    (folder,) = finish(launcher, jobs_of(launcher, tmp_path, *VLLM, "rollout.stop=['; +', 5]")[1:])
+    (folder,) = finish(launcher, jobs_of(launcher, tmp_path, *VLLM, "rollout.stop=['; 1', 5]", "eval.problems=64")[1:])
     rows = folder.rows("responses")
-    assert {"; +" in row["response"] for row in rows} == {5 in row["ids"] for row in rows} == {True, False}
-    for row in (row for row in rows if "; +" in row["response"] or 5 in row["ids"]):
+    assert {"; 1" in row["response"] for row in rows} == {5 in row["ids"] for row in rows} == {True, False}
+    for row in (row for row in rows if "; 1" in row["response"] or 5 in row["ids"]):
         assert not row["truncated"]
         assert 5 not in row["ids"][:-1]
-        assert "; +" not in row["response"][:-1]
+        assert "; 1" not in row["response"][:-1]
         assert row["length"] == len(row["response"].split())

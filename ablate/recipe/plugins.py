@@ -2,7 +2,6 @@
 
 import ast
 import builtins
-import hashlib
 import importlib
 import importlib.util
 import linecache
@@ -17,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from ablate import users_code
+from ablate.digests import short_hash
 from ablate.errors import InputError
 from ablate.text_files import read_text
 from ablate.values import Value
@@ -108,15 +108,15 @@ def _top_level_imports(source: str, name: str) -> list[str]:
 def _execute(name: str, sources: dict[str, str], folder: str) -> ModuleType:
     """Execute a plug-in file as a module.
 
-    The module's name is a hash of its source, so an edited file is reloaded and two files with the same name never
-    collide.
+    The module's name is a hash of its folder and source, so an edited file is reloaded and two files with the same name
+    never collide.
     """
     used = [name]
     for module_name in used:
         used += [
             top for top in _top_level_imports(sources[module_name], module_name) if top in sources and top not in used
         ]
-    hashed_name = "ablate_plugin_" + hashlib.sha256(repr([(n, sources[n]) for n in used]).encode()).hexdigest()[:16]
+    hashed_name = "ablate_plugin_" + short_hash([folder, [(each, sources[each]) for each in used]])
     if hashed_name in sys.modules:
         return sys.modules[hashed_name]
 
@@ -149,7 +149,7 @@ def top_package(folder: Path) -> Path:
 def _package_for(folder: Path, level: int) -> str:
     """A name under which `folder` can be imported as a package, for a relative import of `level` dots."""
     top = top_package([folder, *folder.parents][level - 1])
-    name = "ablate_package_" + hashlib.sha256(bytes(top)).hexdigest()[:16]
+    name = "ablate_package_" + short_hash(str(top))
     if name not in sys.modules:
         sys.modules[name] = ModuleType(name)
         sys.modules[name].__path__ = [str(top)]

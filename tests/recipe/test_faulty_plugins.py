@@ -10,9 +10,10 @@ import ablate
 from ablate import slots
 from ablate.errors import InputError
 from ablate.recipe.finiteness import NotFiniteError
+from ablate.recipe.plugins import from_file
 from ablate.recipe.registry import Catalogue
 from ablate.train.preflight.tricks import try_tricks
-from support import QUICK, cli, plan_of, setup_of, write
+from support import QUICK, cli, plan_of, plugin, setup_of, write
 
 pytestmark = pytest.mark.usefixtures("no_mlflow")
 SLIP = "(inputs.rewards - mean) / mean"
@@ -156,3 +157,10 @@ def test_a_response_with_no_tokens_is_left_out_of_the_statistics(tricks):
     with_empty = recipe.advantages([50, 1, 0], [0, 0, 0], [[0], [1], [1]])
     assert with_empty.tolist() == [[0], *recipe.advantages([1, 0], [0, 0], [[1], [1]]).tolist()]
     assert tricks != ["group_mean"] or with_empty.flatten().tolist() == [0, 0.5, -0.5]
+
+
+def test_copies_of_a_plug_in_each_read_their_own_folder(tmp_path):
+    source = plugin("own", "X", "import pathlib\nX = int(pathlib.Path(__file__).with_name('x').read_text())")
+    for value in (1, 2):
+        write(tmp_path / str(value) / "x", str(value))
+        assert value == from_file(write(tmp_path / str(value) / "own.py", source)).load().X

@@ -18,6 +18,7 @@ from ablate import processes, users_code
 from ablate.config import DataConfig
 from ablate.digests import short_hash
 from ablate.errors import InputError
+from ablate.files_read import READINGS
 from ablate.launch import stalls
 from ablate.launch.provenance import provenance
 from ablate.planning.job import Job
@@ -127,7 +128,7 @@ def _record_files(job: Job, readers: list[history.FileReader], world: World, rec
     """Add to opened.json the files that the user's code has read on any rank. `recorded` holds those so far."""
     digests: history.Digests = {}
     for reader in readers:
-        readings = set().union(*world.gather(users_code.READINGS[reader.identity]))
+        readings = set().union(*world.gather(READINGS[reader.identity]))
         if files_read := history.check_readings(reader, readings, job.expected_files.get(reader.key, {})):
             digests[reader.key] = digests.get(reader.key, {}) | files_read
     if world.is_main and digests != recorded:

@@ -18,6 +18,7 @@ from typing import Any
 from ablate import users_code
 from ablate.digests import short_hash
 from ablate.errors import InputError
+from ablate.files_read import Watcher
 from ablate.text_files import read_text
 from ablate.values import Value
 
@@ -48,9 +49,9 @@ class Plugin(Value):
         spec = importlib.util.find_spec(self.module.partition(".")[0])
         return Path(next(iter(spec.submodule_search_locations or [spec.origin or ""])) if spec else "").parent
 
-    def watcher(self) -> users_code.Watcher:
+    def watcher(self) -> Watcher:
         stored_files = tuple(f"{name}.py" for name in self.sources or ())
-        return users_code.Watcher(self.root(), "" if self.sources else self.module.partition(".")[0], stored_files)
+        return Watcher(self.root(), "" if self.sources else self.module.partition(".")[0], stored_files)
 
     def load(self) -> ModuleType:
         with _load_errors(self), redirect_stdout(sys.stderr):  # Stdout may be reserved for JSON output.

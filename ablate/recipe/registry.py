@@ -12,6 +12,7 @@ from typing import Any
 
 from ablate import users_code
 from ablate.errors import InputError, unknown
+from ablate.files_read import READINGS
 from ablate.recipe.plugins import Plugin, installed
 from ablate.recipe.recipe import Recipe
 from ablate.recipe.slots import slots_of
@@ -82,7 +83,7 @@ class Catalogue:
         # An installed package is followed by its imports instead.
         with watcher.watching("\n".join(plugin.sources.values())) if plugin.sources else nullcontext():
             module = plugin.load()
-        users_code.READINGS.setdefault(plugin.identity, watcher.take())  # A second load runs no code.
+        READINGS.setdefault(plugin.identity, watcher.take())  # A second load runs no code.
         try:
             if not self._register(module):
                 raise InputError(

@@ -8,9 +8,10 @@ from contextlib import suppress
 from itertools import groupby
 from multiprocessing.connection import Connection
 
-from ablate import processes, users_code
+from ablate import processes
 from ablate.config.rewards import FunctionReward, ModelReward, Reward, TaskReward
 from ablate.errors import InputError
+from ablate.files_read import READINGS
 from ablate.rewards.marks import Attempt, Mark, Schedule, timeout
 from ablate.rewards.worker import is_built_in
 from ablate.tasks import arithmetic, puzzle
@@ -95,7 +96,7 @@ class RewardProcess:
             while self._replies.poll(wait_seconds):
                 if reply := self._replies.recv():  # An empty reply says that one of several calls has ended.
                     marks: list[Mark] = reply[0]
-                    users_code.READINGS[self._reward.identity] |= reply[1]
+                    READINGS[self._reward.identity] |= reply[1]
                     return marks
             self.close()
         except (EOFError, OSError):

@@ -17,12 +17,12 @@ from ablate.config import RunConfig
 from ablate.config.rewards import FunctionReward
 from ablate.digests import short_hash
 from ablate.errors import InputError
+from ablate.files_read import MISSING, Reading, content_digest
 from ablate.recipe.registry import Catalogue
 from ablate.records.code_aliases import CodeAlias
 from ablate.records.run_folder import STORE, RunFolder
 from ablate.run_ids.code import stored_aliases
 from ablate.run_ids.ingredients import LABELS
-from ablate.users_code import MISSING, Reading, content_digest
 
 Digests = dict[str, dict[str, str | None]]
 """By the key of a `FileReader`, and then by path. None marks a file that the code writes."""

@@ -12,6 +12,7 @@ import yaml
 from ablate import machine
 from ablate.analysis.runs import load_runs
 from ablate.errors import InputError, LauncherError
+from ablate.files_read import READINGS
 from ablate.launch.execute import Executor
 from ablate.planning.plan import Plan, assemble
 from ablate.planning.setups import Setup, SetupBuilder
@@ -24,7 +25,6 @@ from ablate.spec.spec import TRIAL_SEEDS, WINNER, Spec
 from ablate.spec.yaml_nodes import Node
 from ablate.sweep.optuna_study import ProposedTrial, Study
 from ablate.terminal import tell
-from ablate.users_code import READINGS
 
 JOURNAL = "optuna.log"
 PRUNING_WARMUP = 1 / 3  # No trial is pruned before this fraction of its steps.

@@ -14,11 +14,16 @@ from ablate.planning.cache_misses import cache_misses
 from ablate.records.run_folder import RunFolder
 from ablate.spec.model_source import in_folder
 from ablate.spec.spec import load_spec
+from ablate.sweep.search import Searcher
 from ablate.sweep.stages import Stages
-from support import ONE_ARM, cli, finish, numbers, plugin, quick, write
+from support import ONE_ARM, cli, finish, jobs_of, numbers, plugin, quick, write
 
 HEAD = "import importlib.util, json, os, pathlib, sqlite3, subprocess, sys\nHERE = pathlib.Path(__file__).parent\n"
 CALL = "def compute_score(solution_str):\n    "
+SHARE_DONE = (
+    "def compute_score(completions, trainer_state):\n"
+    "    return [trainer_state.global_step / trainer_state.max_steps] * len(completions)"
+)
 READERS = {
     "a rubric, at import": ("rubric.json", "%s", "X = json.load(open(HERE / 'rubric.json'))\n" + CALL + "return X"),
     "a rubric, in each call": ("data/rubric.txt", "%s", CALL + "return float((HERE / 'data/rubric.txt').read_text())"),
@@ -170,6 +175,26 @@ def test_a_run_with_no_record_of_its_files_is_flagged_beside_one_that_has(launch
     next(tmp_path.glob("runs/store/*/opened.json")).unlink()
     (trap,) = (trap for trap in analyse(plan.manifest, tmp_path / "runs").traps if trap.kind == "unrecorded_files")
     assert "reads rubric.json, but 1 of its 2 runs" in trap.message
+
+
+@pytest.mark.parametrize("source", ["from lib.share import compute_score", SHARE_DONE])
+def test_a_reward_that_reads_the_runs_length_does_not_continue_a_shorter_run(launcher, tmp_path, source):
+    write(tmp_path / "r.py", source), write(tmp_path / "lib" / "share.py", SHARE_DONE)
+    for steps in (2, 4):
+        overrides = quick(f"train.steps={steps}", "train.keep_optimizer=true", f"rewards={tmp_path / 'r.py'}")
+        (folder,) = finish(launcher, jobs_of(launcher, tmp_path, *overrides, arms=ONE_ARM))
+    assert [step["reward/raw"] for step in numbers(folder)[1:]] == [0, 0.25, 0.5, 0.75]
+
+
+def test_a_search_starts_anew_when_a_file_of_a_searched_plug_in_changes(tmp_path):
+    names = []
+    for value in ("1", "1", "2"):
+        write(tmp_path / "x.json", value)
+        # The comment changes each time, so that this process loads the file anew, as a new command would.
+        write(tmp_path / "own.py", plugin("own", "X", HEAD + f"X = json.load(open(HERE / 'x.json'))  # {len(names)}"))
+        sweep = write(tmp_path / "s.yaml", "plugins: [own.py]\nsearch: {space: {tricks.own: [false, true]}}")
+        names.append(Searcher(load_spec(str(sweep)), tmp_path, has_gpus=False)._subjects[0].name)
+    assert names[0] == names[1] != names[2]
 
 
 def test_what_a_reward_writes_is_not_an_input(launcher, tmp_path):

@@ -14,6 +14,7 @@ from ablate.analysis.claims import check_claims
 from ablate.analysis.findings import Findings
 from ablate.analysis.scoreboard import read_scoreboards
 from ablate.analysis.table_file import read_rows
+from ablate.cli.options import check_decimal
 from ablate.cli.output import say_json
 from ablate.cli.verdicts import print_claims
 from ablate.errors import InputError, Origin
@@ -34,8 +35,7 @@ def compare(
 ) -> Findings:
     """`source` is a file, or the name of an MLflow experiment. `criterion_fields` are passed to `Criterion`."""
     criterion = build(Criterion, {"metric": columns.score, **criterion_fields})
-    if columns.decimal not in (None, ".", ","):
-        raise InputError(f"should be '.' or ',', but is {columns.decimal!r}.", Origin("--decimal"))
+    check_decimal(columns.decimal)
     name = _free_name(name, source.stem if isinstance(source, Path) else source, out)
     if isinstance(source, Path):
         results, notes = external_runs.from_rows(read_rows(source, [columns.arm, columns.seed, columns.score]), columns)

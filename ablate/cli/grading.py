@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 
+from ablate.cli.options import check_decimal
 from ablate.cli.output import say, say_json, say_table
 from ablate.config import TrainConfig
 from ablate.config.rewards import READS_THE_ANSWER, Reward
@@ -29,8 +30,7 @@ def print_grades(
 ) -> bool:
     """Print the grades, and return whether a training run would tolerate this many errors and timeouts."""
     rewards = read_rewards(Node([item for spec in specs for item in _spec(spec).items()], Origin("--reward")), Path())
-    if decimal not in (None, ".", ","):
-        raise InputError(f"should be '.' or ',', but is {decimal!r}.", Origin("--decimal"))
+    check_decimal(decimal)
     table = read_table(file, [*columns.HEADINGS, response or "", answer or ""])
     if not len(table):
         raise InputError("the file has no rows.", Origin(str(file)))

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from ablate.errors import InputError, Origin
+
 DEFAULT_OUT = Path("runs")
 SPEC_HELP = "A sweep file or the name of a built-in sweep, followed by overrides such as train.steps=50."
 
@@ -19,3 +21,8 @@ Seeds = Annotated[
 Jobs = Annotated[int | None, typer.Option(metavar="N", help="The maximum number of concurrent runs.")]
 Sweep = Annotated[str | None, typer.Argument(help="A sweep's name or file. By default, every sweep in --out.")]
 RunId = Annotated[str, typer.Argument(help="A run id, or a prefix of one.")]
+
+
+def check_decimal(mark: str | None) -> None:
+    if mark not in (None, ".", ","):
+        raise InputError(f"should be '.' or ',', but is {mark!r}.", Origin("--decimal"))

@@ -29,7 +29,7 @@ class Progress:
         self._metric = "validation/accuracy" if manifest.seeds[0] >= TRIAL_SEEDS else "eval/accuracy"
         self._out = out
         self._ended: set[str] = set()
-        self._stalled: dict[str, str] = {}
+        self._stalled: set[str] = set()
         self._start = self._last_line = self._last_stall_check = time.monotonic()
         self._console = Console(stderr=True, soft_wrap=True)
         self._live = Live(console=self._console, transient=True, auto_refresh=False, redirect_stdout=False)
@@ -71,12 +71,12 @@ class Progress:
         self._live.stop()
 
     def _check_for_stalls(self, running: Sequence[str]) -> None:
-        self._stalled = {run_id: self._stalled[run_id] for run_id in running if run_id in self._stalled}
+        self._stalled.intersection_update(running)
         if time.monotonic() - self._last_stall_check > STALL_CHECK_SECONDS:
             stalled = {run_id: stall for run_id in running if (stall := stall_of(RunFolder(self._out, run_id)))}
-            for run_id in stalled.keys() - self._stalled.keys():
+            for run_id in stalled.keys() - self._stalled:
                 self._print_line(f"{self._labels[run_id]}: stalled, {stalled[run_id]}.")
-            self._stalled, self._last_stall_check = stalled, time.monotonic()
+            self._stalled, self._last_stall_check = set(stalled), time.monotonic()
 
     def _outcome_text(self, run_id: str) -> str:
         folder = RunFolder(self._out, run_id)

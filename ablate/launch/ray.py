@@ -97,7 +97,7 @@ class RayLauncher:
         if self._must_stop():
             return False
         with folder.claim():
-            if not job.rerun and folder.outcome().status in RESULTS:
+            if folder.outcome().status in RESULTS:
                 return True
             for attempt in range(1, MAX_ATTEMPTS + 1):
                 try:
@@ -118,7 +118,7 @@ class RayLauncher:
                 except (RayError, LostError) as error:
                     cause = str(error).strip().partition("\n")[0]
                     outcome = Outcome("failed", f"The run's workers were lost {attempt} times. The last error: {cause}")
-                    job, deadline = job.model_copy(update={"rerun": False}), float("inf")
+                    deadline = float("inf")
             folder.end(outcome)
         return True
 

@@ -39,7 +39,7 @@ def work(job: Job, gpus: list[str]) -> None:
     """Execute the run on this machine. If one rank fails, the others are killed."""
     folder = job.folder()
     with folder.claim(), ExitStack() as stack:
-        if not job.rerun and folder.outcome().status in RESULTS:
+        if folder.outcome().status in RESULTS:
             return  # Another command finished this run while we waited for its lock.
         job, ranks, rendezvous = job.at_launch(), {}, None
         folder.reopen()

@@ -39,6 +39,7 @@ class Job(Value):
     code_aliases: list[CodeAlias] = Field(default=[])
     out: str = ""
     rerun: bool = False
+    """Whether `--rerun` has superseded the run's folder. `at_launch` sets it."""
     rescoring: Rescoring | None = None
     copies: dict[str, str] | None = None
     """On a machine that does not share the user's disk, maps each data file's path to its local copy."""
@@ -60,9 +61,7 @@ class Job(Value):
     def at_launch(self) -> "Job":
         """A copy that knows what the store says now. Call this with the run's folder claimed."""
         expected = History(Path(self.out)).expected(self.config, self.hashed)
-        return self.model_copy(
-            update={"rerun": self.rerun or self.folder().is_superseded(), "expected_files": expected}
-        )
+        return self.model_copy(update={"rerun": self.folder().is_superseded(), "expected_files": expected})
 
     def folder(self) -> RunFolder:
         return RunFolder(Path(self.out), self.run_id)

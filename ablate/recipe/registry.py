@@ -5,7 +5,6 @@ import inspect
 import pkgutil
 import re
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -79,11 +78,7 @@ class Catalogue:
         return [self.parse(item) for item in self.recipes[name]]
 
     def add(self, plugin: Plugin) -> None:
-        watcher, known = plugin.watcher(), set(self.tricks)
-        # An installed package is followed by its imports instead.
-        with watcher.watching("\n".join(plugin.sources.values())) if plugin.sources else nullcontext():
-            module = plugin.load()
-        READINGS.setdefault(plugin.identity, watcher.take())  # A second load runs no code.
+        module, known = _load_and_note_files(plugin), set(self.tricks)
         try:
             if not self._register(module):
                 raise InputError(
@@ -123,6 +118,17 @@ def compose(tricks: str | Iterable[TrickSpec] = ()) -> Recipe:
     return catalogue().compose(tricks)
 
 
+def _load_and_note_files(plugin: Plugin) -> ModuleType:
+    """An installed package is followed by its imports instead, and a second load of a file runs no code."""
+    if not plugin.sources or plugin.identity in READINGS:
+        return plugin.load()
+    watcher = plugin.watcher()
+    with watcher.watching("\n".join(plugin.sources.values())):
+        module = plugin.load()
+    READINGS[plugin.identity] = watcher.take()
+    return module
+
+
 @cache
 def _tricks_in(module: ModuleType) -> list[type[Trick]]:
     classes = [value for value in vars(module).values() if isinstance(value, type) and issubclass(value, Trick)]
@@ -148,10 +154,12 @@ def _check_trick_class(trick_class: type[Trick]) -> None:
 
 
 def _check_signature(trick_class: type[Trick], declared: Callable[..., Any]) -> None:
-    method, names = inspect.getattr_static(trick_class, declared.__name__), list(inspect.signature(declared).parameters)
+    method = inspect.getattr_static(trick_class, declared.__name__)
+    if method is declared or not inspect.isfunction(method):
+        return
+    names = list(inspect.signature(declared).parameters)
     try:
-        if inspect.isfunction(method) and method is not declared:
-            inspect.signature(method).bind(*names)
+        inspect.signature(method).bind(*names)
     except TypeError:
         actual = ", ".join(inspect.signature(method).parameters)
         raise InputError(

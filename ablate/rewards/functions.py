@@ -55,8 +55,9 @@ def _load(reward: FunctionReward) -> tuple[Callable[..., Any], dict[str, Any]]:
     if not callable(function):
         raise InputError(f"{reward.path} has no function {reward.call!r}.")
     signature = inspect.signature(function)
-    takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-    if unknown_names := [name for name in reward.arguments if name not in signature.parameters and not takes_kwargs]:
+    if not _takes_kwargs(signature) and (
+        unknown_names := [x for x in reward.arguments if x not in signature.parameters]
+    ):
         raise InputError(f"{reward.call} has no argument {unknown_names[0]!r}{definition_of(function)}.")
     if _scores_responses(function):
         return function, reward.arguments
@@ -78,6 +79,10 @@ def _source_code(reward: FunctionReward) -> str:
     return "\n".join([*stored, *loaded_sources("" if stored else reward.code.module.partition(".")[0])])
 
 
+def _takes_kwargs(signature: inspect.Signature) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+
+
 def _scores_responses(function: Any) -> bool:
     is_function = callable(function) and not inspect.isclass(function)
     return is_function and not RESPONSE_ARGUMENTS.isdisjoint(inspect.signature(function).parameters)
@@ -94,10 +99,10 @@ class _Caller:
         self._seconds = seconds
         # One loop for the whole run, because async clients stay bound to their loop.
         self._loop = asyncio.new_event_loop()
-        parameters = inspect.signature(function).parameters
-        self.names = list(parameters)
+        signature = inspect.signature(function)
+        self.names = list(signature.parameters)
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        self._takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        self._takes_kwargs = _takes_kwargs(signature)
 
     def score_each(self, attempts: list[Attempt]) -> list[Mark]:
         try:

@@ -34,9 +34,8 @@ _MATH_DELIMITER = re.compile(r"(?<!\\)\$|\\\(|\\\[")
 _GOLD_WORD = re.compile(r"(?:\\text(?:bf)?\{)?(yes|no|[a-z]{4,})\.?\}?", re.IGNORECASE)
 _WORD = re.compile(r"(?<![\\A-Za-z])[A-Za-z]{2,}")
 _SENTENCE = re.compile(r"(?<![\\{A-Za-z])(?!or )[A-Za-z]{2,}[:,]?\s|\n")
-_LAST_PRODUCT = re.compile(
-    r"(?<=\s)\d+(?:([a-z]{1,2})|π|√\d+)(?=\.?\Z)"
-)  # Math-Verify would find only the 2 in "It is 2ab."
+# Math-Verify would find only the 2 in "It is 2ab."
+_LAST_PRODUCT = re.compile(r"(?<=\s)\d+(?:([a-z]{1,2})|π|√\d+)(?=\.?\Z)")
 # Math-Verify's removal of units would also remove variables, as in 2ab or 3t.
 _LATEX = LatexExtractionConfig(normalization_config=replace(LatexExtractionConfig().normalization_config, units=False))
 _FULL_WIDTH = {ord(character) + 0xFEE0: character for character in "0123456789.-%"}

@@ -90,8 +90,10 @@ class History:
 
     def _place(self, reader: FileReader, path: str) -> Path:
         """A file outside the code's folder may have stayed behind when that folder moved."""
-        old_roots = sorted({record["roots"].get(reader.key) for record in self._opened_records} - {None})
-        places = [Path(normpath(Path(root, path))) for root in (reader.root, *old_roots * path.startswith(".."))]
+        roots = [reader.root]
+        if path.startswith(".."):
+            roots += sorted({record["roots"].get(reader.key) for record in self._opened_records} - {None})
+        places = [Path(normpath(Path(root, path))) for root in roots]
         return next((place for place in places if place.exists()), places[0])
 
     @cached_property

@@ -80,9 +80,9 @@ class Searcher:
     def run(self, executor: Executor) -> Spec:
         self._journal.parent.mkdir(parents=True, exist_ok=True)
         with files.locked(self._journal.with_name(".search.lock")):
-            # Drop a partial last line left by a crash, which would otherwise merge with the next line.
             starts_anew = executor.must_replace(key := f"search {self._spec.name}")
             journal_bytes = self._journal.read_bytes() if self._journal.exists() and not starts_anew else b""
+            # Drop a partial last line left by a crash, which would otherwise merge with the next line.
             files.write_atomically(self._journal, journal_bytes[: journal_bytes.rfind(b"\n") + 1])
             if starts_anew:
                 executor.rerun_record.begin([key])
@@ -124,7 +124,6 @@ class Searcher:
         if valid_attempts:
             # Order the jobs by trial, so that a trial can be pruned before any of its seeds has finished.
             jobs = {run_id: job for plan in plans for run_id, job in plan.jobs.items()}
-            executor.supersede(self._plan(setups))
             executor.execute(replace(self._plan(setups), jobs=jobs), unwanted_runs)
         unwanted_runs()
         for attempt, plan in zip(valid_attempts, plans, strict=True):

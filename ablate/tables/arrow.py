@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from ablate.digests import checksum
 from ablate.errors import InputError, Origin
 from ablate.tables.table import Column, inside
 
@@ -34,8 +35,7 @@ class ArrowTable:
     def digest(self) -> str:
         """Hashes the file or the values, because the padding in Arrow's buffers differs between machines."""
         if self._file:
-            with self._file.open("rb") as content:
-                return hashlib.file_digest(content, "sha256").hexdigest()
+            return checksum(self._file)
         digest = hashlib.sha256(repr(self.names).encode())
         for name in self.names:
             for value in self.values((name,)):

@@ -40,8 +40,8 @@ class TextTable:
 
     @cached_property
     def is_retyped(self) -> bool:
-        is_sparse = any(not row.values.get(name) for row in self.rows for name in self.names)
-        return self._is_csv and (is_sparse or any(kind is not str for kind in self._types.values()))
+        empty_cells = (not row.values.get(name) for row in self.rows for name in self.names)
+        return self._is_csv and (any(empty_cells) or any(kind is not str for kind in self._types.values()))
 
     @cached_property
     def _types(self) -> dict[str, type]:

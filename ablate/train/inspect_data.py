@@ -109,11 +109,8 @@ def sample_problems(
             )
             eval_grades = eval_grader.grade(
                 [
-                    [
-                        Attempt(each.problem, each.text, each.completion.ids, 0, tokenizer.prefill(each.problem))
-                        for each in group
-                    ]
-                    for group in groups
+                    [Attempt(each.problem, each.text, each.completion.ids, 0, prefill) for each in group]
+                    for group, prefill in zip(groups, map(tokenizer.prefill, problems), strict=True)
                 ]
             )
             results.scores.extend([response.grade.score for response in group] for group in groups)

@@ -63,7 +63,8 @@ def test_a_run_that_is_asked_for_twice_is_made_once(launcher, tmp_path):
     jobs = jobs_of(launcher, tmp_path)[:1]
     first = finish(launcher, jobs)[0].read("provenance")
     assert finish(launcher, jobs)[0].read("provenance") == first
-    assert finish(launcher, [jobs[0].model_copy(update={"rerun": True})])[0].read("provenance") != first
+    jobs[0].folder().supersede()
+    assert finish(launcher, jobs)[0].read("provenance") != first
 
 
 @pytest.mark.parametrize(("file", "text"), [("config.json", '{"model_type": "vit"}'), ("model.safetensors", "cut off")])

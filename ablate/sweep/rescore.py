@@ -140,7 +140,8 @@ def _with_current_code(reward: Reward) -> Reward:
     if not isinstance(reward, FunctionReward) or not reward.path.endswith(".py"):
         return reward
     if not os.path.isfile(reward.path):
-        raise InputError(f"the reward's file {reward.path} no longer exists. Set eval.rewards to its new place.")
+        _tell_once(f"{reward.path} no longer exists. Scoring with the copy that the run stored.")
+        return reward
     _tell_once(f"Scoring with {reward.path} as it is now.")
     return reward.model_copy(update={"code": plugins.from_file(Path(reward.path), allow_folders=True)})
 

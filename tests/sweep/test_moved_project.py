@@ -58,6 +58,13 @@ def test_a_regrade_uses_the_rewards_file_as_it_is_now_and_the_real_ids(moved, tm
         assert expected > 0
 
 
+def test_a_regrade_falls_back_on_the_stored_reward_if_its_file_is_gone(moved, tmp_path):
+    (shutil.copytree(moved, tmp_path / "copy") / "r.py").unlink()
+    command = cli("eval", "s", "--regrade", "--json", cwd=tmp_path / "copy", env=OFF)
+    assert json.loads(command.stdout)["runs"][0]["score"] == 0.25
+    assert "Scoring with the copy that the run stored" in command.stderr
+
+
 def test_eval_refuses_a_starting_model_that_has_changed(moved, tmp_path):
     edit_json(shutil.copytree(moved, tmp_path / "copy") / "model" / "config.json", rms_norm_eps=0.1)
     command = cli("eval", "s", cwd=tmp_path / "copy")

@@ -27,6 +27,12 @@ def quantisation(folder: Path) -> str | None:
     return settings and str(settings.get("quant_method", "an unnamed method") if type(settings) is dict else settings)
 
 
+def context_length(folder: Path) -> int:
+    """The most tokens that the model takes, or 0 if its config does not say so under a usual name."""
+    lengths = [config.get(key) for config in _configs(folder) for key in ("max_position_embeddings", "n_positions")]
+    return next((length for length in lengths if type(length) is int), 0)
+
+
 def declared_stop_ids(folder: Path) -> set[int]:
     """A chat model may list a second EOS in its generation config."""
     declared = [config.get("eos_token_id") for config in (*_configs(folder), read(folder, "generation_config.json"))]

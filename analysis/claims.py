@@ -2,20 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ablate.analysis import statistics
 from ablate.analysis.contrasts import Contrast, Weighted, difference
 from ablate.analysis.runs import Run, by_arm
 from ablate.analysis.scoreboard import Scoreboard
-from ablate.analysis.statistics import ALPHA, Estimate
+from ablate.analysis.statistics import Estimate, PValues, is_significant
+from ablate.analysis.verdicts import Size, size_of
 from ablate.records.claims import Claim, Expectation, Place
 from ablate.records.manifest import Cell, Record, Trap, cell_label, show
 
-Ruling = Literal["not testable in this profile", "contradicted", "no meaningful effect", "undecided", "supported"]
+Ruling = Literal[
+    "not testable in this profile", "contradicted", "no meaningful effect", "undecided", "supported", "mixed"
+]
 UNTESTABLE: Ruling = "not testable in this profile"
 # A claim holds only if all of its expectations do, so it gets the first verdict in this list that any of them has.
-PRECEDENCE: tuple[Ruling, ...] = ("contradicted", "no meaningful effect", UNTESTABLE, "undecided", "supported")
+PRECEDENCE: tuple[Ruling, ...] = ("contradicted", "mixed", "no meaningful effect", UNTESTABLE, "undecided", "supported")
 Arms = dict[str, list[Run]]
 
 
@@ -24,6 +27,8 @@ class Effect(Record):
     low: float | None = None
     high: float | None = None
     p: float | None = None
+    direction: Literal["higher", "lower"] | None = None
+    size: Size | None = None
 
 
 class CellEffect(Effect):
@@ -36,6 +41,7 @@ class Check(Effect):
     verdict: Ruling
     reason: str = ""
     provisional: bool = False
+    assumption: str = ""
     cells: list[CellEffect]
 
 
@@ -66,13 +72,39 @@ class _Measurement:
     untestable_reason: str = ""
 
 
+@dataclass(frozen=True)
+class _Result:
+    estimate: Estimate | None
+    p_values: PValues
+    expected: Expectation
+
+    @property
+    def direction(self) -> Literal["higher", "lower"] | None:
+        if not self.estimate or not is_significant(self.p_values.differs):
+            return None
+        return "higher" if self.estimate.effect > 0 else "lower"
+
+    @property
+    def ruling(self) -> Ruling:
+        size, expects_same = size_of(self.p_values), self.expected.direction == "same"
+        if size == "within the margin":
+            return "supported" if expects_same else "no meaningful effect"
+        if expects_same:  # A nonzero effect may still be too small to matter.
+            return "contradicted" if size else "undecided"
+        if not self.direction:
+            return "undecided"
+        return "supported" if self.direction == self.expected.direction else "contradicted"
+
+    def fields(self) -> dict[str, Any]:
+        return {"direction": self.direction, "size": size_of(self.p_values)}
+
+
 def _check(board: Scoreboard, claim: Claim) -> CheckedClaim:
     """Test each of the claim's expectations, with Holm's correction across them."""
     sweep = board.sweep
     family = [_measure(board, expected) for expected in claim.expect]
-    rulings = _rulings([(measurement.expected, measurement.pooled) for measurement in family])
-    contradicting = _contradicting_cells(family)
-    checks = [_to_check(measurement, rulings[n], contradicting.get(n)) for n, measurement in enumerate(family)]
+    pooled = _test([(measurement.expected, measurement.pooled) for measurement in family])
+    checks = list(map(_to_check, family, pooled, _test_cells(family)))
     # Traps that concern a whole cell, such as a ceiling, are recorded under the baseline arm.
     arms = {"", sweep.baseline, *(arm for expected in claim.expect for arm in (expected.arm, expected.against))}
     return CheckedClaim(
@@ -107,50 +139,73 @@ def _measure(board: Scoreboard, expected: Expectation) -> _Measurement:
     return _Measurement(expected, quantity, Contrast(parts), cells)
 
 
-def _to_check(measurement: _Measurement, ruling: Ruling, contradicting_cell: Cell | None) -> Check:
-    fields: dict[str, object] = {"expected": measurement.expected, "quantity": measurement.quantity, "verdict": ruling}
-    fields["cells"] = [CellEffect(cell=_cell(contrast), **contrast.summary()) for contrast in measurement.cells]
+def _to_check(measurement: _Measurement, pooled: _Result, cells: list[_Result]) -> Check:
+    fields: dict[str, Any] = {"expected": measurement.expected, "quantity": measurement.quantity}
+    fields["cells"] = [
+        CellEffect(cell=_cell(contrast), **contrast.summary() | result.fields())
+        for contrast, result in zip(measurement.cells, cells, strict=True)
+    ]
     if measurement.pooled is None:
-        return Check.model_validate(fields | {"verdict": UNTESTABLE, "reason": measurement.untestable_reason})
-    if contradicting_cell is not None and ruling != "contradicted":
-        fields |= {"verdict": "contradicted", "reason": f"It does not hold for {cell_label(contradicting_cell)}."}
-    return Check.model_validate(fields | {"provisional": measurement.pooled.provisional} | measurement.pooled.summary())
+        return Check(verdict=UNTESTABLE, reason=measurement.untestable_reason, **fields)
+    fields |= {"provisional": measurement.pooled.provisional, **measurement.pooled.summary(), **pooled.fields()}
+    verdict, reason = _verdict(measurement, pooled, cells)
+    return Check(
+        verdict=verdict, reason=reason, assumption=pooled.estimate.assumption if pooled.estimate else "", **fields
+    )
 
 
-def _rulings(family: Sequence[tuple[Expectation, Contrast | None]]) -> list[Ruling]:
+def _verdict(measurement: _Measurement, pooled: _Result, cells: list[_Result]) -> tuple[Ruling, str]:
+    """The mean over cells decides, unless it hides what single cells show."""
+    places: dict[Ruling, list[str]] = {}
+    for contrast, result in zip(measurement.cells, cells, strict=True) if _is_a_mean(measurement) else ():
+        places.setdefault(result.ruling, []).append(cell_label(_cell(contrast)))
+    if "contradicted" in places and pooled.ruling != "contradicted":
+        return "contradicted", f"It does not hold for {places['contradicted'][0]}."
+    if {"supported", "no meaningful effect"} <= {*places, pooled.ruling} and _cells_differ(measurement.cells):
+        holds, lacks = (
+            "; ".join(places.get(each, ["the mean over cells"])) for each in ("supported", "no meaningful effect")
+        )
+        return "mixed", f"It holds for {holds}, but the effect is within the margin for {lacks}."
+    if pooled.estimate is None:
+        return pooled.ruling, "No test is possible: there are too few runs, or their scores do not vary."
+    if pooled.direction and size_of(pooled.p_values) == "within the margin":
+        return pooled.ruling, f"It is {pooled.direction}, by less than the margin."
+    return pooled.ruling, ""
+
+
+def _test(family: Sequence[tuple[Expectation, Contrast | None]]) -> list[_Result]:
     estimates = [contrast.estimate if contrast else None for _, contrast in family]
     adjusted = statistics.corrected(estimates, (expected.margin for expected, _ in family))
+    return list(map(_Result, estimates, adjusted, (expected for expected, _ in family)))
+
+
+def _test_cells(family: list[_Measurement]) -> list[list[_Result]]:
+    """Every cell of a mean is another chance to contradict the claim, so Holm's correction covers them all."""
+    tests = [(each.expected, cell) for each in family if _is_a_mean(each) for cell in each.cells]
+    results = iter(_test([*tests, *((each.expected, each.pooled) for each in family)]))
     return [
-        _ruling(expected, estimate, *(p is not None and p < ALPHA for p in p_values))
-        for (expected, _), estimate, p_values in zip(family, estimates, adjusted, strict=True)
+        [next(results) if _is_a_mean(each) else _Result(None, PValues(), each.expected) for _ in each.cells]
+        for each in family
     ]
 
 
-def _ruling(expected: Expectation, estimate: Estimate | None, differs: bool, is_equivalent: bool) -> Ruling:
-    if is_equivalent:
-        return "supported" if expected.direction == "same" else "no meaningful effect"
-    if not differs or estimate is None:
-        return "undecided"
-    low, high = estimate.interval
-    if expected.direction == "same":  # A nonzero effect may still be too small to matter.
-        return "contradicted" if max(low, -high) > (expected.margin or 0) else "undecided"
-    return "supported" if (low > 0) == (expected.direction == "higher") else "contradicted"
+def _is_a_mean(measurement: _Measurement) -> bool:
+    return len(measurement.cells) > 1 and not measurement.expected.minus
 
 
-def _contradicting_cells(family: list[_Measurement]) -> dict[int, Cell]:
-    """Map the index of each expectation to its first cell that contradicts it. The mean over cells could hide that.
-
-    Every cell is another chance to contradict the claim, so Holm's correction covers all the cells and expectations.
-    """
-    cells = [
-        (n, cell)
-        for n, measurement in enumerate(family)
-        if len(measurement.cells) > 1 and not measurement.expected.minus
-        for cell in measurement.cells
+def _cells_differ(cells: Sequence[Contrast]) -> bool:
+    """Whether any cell's effect differs from the mean of the others. Two different verdicts do not show that."""
+    estimates = [
+        Contrast(
+            [
+                (weight * (1 if other is cell else -1 / (len(cells) - 1)), runs)
+                for other in cells
+                for weight, runs in other.parts
+            ]
+        ).estimate
+        for cell in cells
     ]
-    tests = [*((family[n].expected, cell) for n, cell in cells), *((each.expected, each.pooled) for each in family)]
-    rulings = zip(cells, _rulings(tests), strict=False)
-    return dict(reversed([(n, _cell(cell)) for (n, cell), ruling in rulings if ruling == "contradicted"]))
+    return any(is_significant(p.differs) for p in statistics.corrected(estimates, [None] * len(cells)))
 
 
 def _cell(contrast: Contrast) -> Cell:

@@ -6,18 +6,23 @@ from functools import cached_property
 from itertools import combinations, product
 from operator import attrgetter
 
+import numpy as np
+
 from ablate.analysis import statistics
 from ablate.analysis.runs import Run, by_arm, pairs
 from ablate.analysis.statistics import Estimate, Term
 from ablate.records.manifest import Cell, Manifest, show
 
 Weighted = tuple[float, list[Run]]
+Score = Callable[[Run], float | None]
+SCORE: Score = attrgetter("score")
+EQUAL_VARIANCE = "that the arm varies over seeds as much as its baseline does"
 
 
 @dataclass(frozen=True)
 class Contrast:
     parts: Sequence[Weighted]
-    score: Callable[[Run], float | None] = attrgetter("score")
+    score: Score = SCORE
 
     @property
     def is_paired(self) -> bool:
@@ -30,35 +35,60 @@ class Contrast:
 
     @cached_property
     def terms(self) -> list[Term]:
-        """Arms with the same sign and the same seeds are summed, seed by seed, into one term.
+        """Arms with the same sign and the same seeds are averaged, seed by seed, into one term.
 
         A factor with no effect on training gives identical runs in different arms, which are not independent data.
         """
-        scores_by_arm = [
-            {run.seed: score for run in runs if (score := self.score(run)) is not None} for _, runs in self.parts
-        ]
-        shared_seeds = [seed for seed in scores_by_arm[0] if all(seed in seed_scores for seed_scores in scores_by_arm)]
-        merged: dict[tuple[bool, frozenset[int | str]], dict[int | str, float]] = {}
-        for (weight, _), seed_scores in zip(self.parts, scores_by_arm, strict=True):
-            seeds = shared_seeds if self.is_paired else list(seed_scores)
-            sums = merged.setdefault((weight > 0, frozenset(seeds)), dict.fromkeys(seeds, 0.0))
-            sums |= {seed: sums[seed] + abs(weight) * seed_scores[seed] for seed in seeds}
-        return [(1 if is_added else -1, list(sums.values())) for (is_added, _), sums in merged.items()]
+        shared_seeds = [seed for seed in self._scores[0] if all(seed in seed_scores for seed_scores in self._scores)]
+        merged: dict[tuple[bool, frozenset[int | str]], list[tuple[float, list[float]]]] = {}
+        order: dict[frozenset[int | str], list[int | str]] = {}
+        for (weight, _), seed_scores in zip(self.parts, self._scores, strict=True):
+            own_seeds = shared_seeds if self.is_paired else list(seed_scores)
+            seeds = order.setdefault(key := frozenset(own_seeds), own_seeds)
+            merged.setdefault((weight > 0, key), []).append((weight, [seed_scores[seed] for seed in seeds]))
+        return [arms[0] if len(arms) == 1 else _averaged(arms) for arms in merged.values()]
+
+    @cached_property
+    def _scores(self) -> list[dict[int | str, float]]:
+        return [{run.seed: score for run in runs if (score := self.score(run)) is not None} for _, runs in self.parts]
 
     @cached_property
     def estimate(self) -> Estimate | None:
-        estimate = (statistics.paired if self.is_paired else statistics.welch)(self.terms)
-        return estimate and replace(estimate, error=estimate.error * self.parts[0][1][0].widening)
+        if not all(runs for _, runs in self.parts):
+            return None
+        rules, has_single_run = self.parts[0][1][0].rules, any(len(runs) == 1 for _, runs in self.parts)
+        # These two tests take a mean of arms to be as noisy as one arm, which it is if they are copies.
+        arms = [list(seed_scores.values()) for seed_scores in self._scores]
+        if has_single_run and rules.spread and self.score is SCORE:
+            return statistics.with_stated_spread(self.terms, arms, rules.spread)
+        if self.is_paired:
+            estimate = statistics.paired(self.terms)
+        elif has_single_run or rules.equal_variance:
+            estimate = (pooled := statistics.pooled(self.terms, arms)) and replace(pooled, assumption=EQUAL_VARIANCE)
+        else:
+            estimate = statistics.unpaired(self.terms)
+        return estimate and replace(estimate, error=estimate.error * rules.widening)
 
     def summary(self) -> dict[str, float | None]:
         """The effect, with its unadjusted confidence interval and p-value if a test is possible."""
-        low, high = self.estimate.interval if self.estimate else (None, None)
+        return self.summary_with(self.estimate)
+
+    def summary_with(self, estimate: Estimate | None) -> dict[str, float | None]:
+        """The same, for a design that has its own way to estimate this contrast."""
+        if estimate:
+            low, high = estimate.interval
+            return {"effect": estimate.effect, "low": low, "high": high, "p": estimate.p}
         effect = statistics.weighted_means(self.terms) if all(scores for _, scores in self.terms) else None
-        return {"effect": effect, "low": low, "high": high, "p": self.estimate.p if self.estimate else None}
+        return {"effect": effect, "low": None, "high": None, "p": None}
 
 
-def difference(arm: list[Run], baseline: list[Run], **options: Callable[[Run], float | None]) -> Contrast:
-    return Contrast([(1, arm), (-1, baseline)], **options)
+def _averaged(arms: list[tuple[float, list[float]]]) -> Term:
+    weights, scores = zip(*arms, strict=True)
+    return sum(weights), (np.dot(weights, scores) / sum(weights)).tolist()
+
+
+def difference(arm: list[Run], baseline: list[Run], score: Score = SCORE) -> Contrast:
+    return Contrast([(1, arm), (-1, baseline)], score)
 
 
 def factorial(manifest: Manifest, runs: list[Run], order: int) -> Iterator[tuple[list[str], Cell, Contrast]]:

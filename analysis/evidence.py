@@ -1,18 +1,76 @@
-"""Supporting evidence for the report: diagnostics, scores by benchmark, and sample responses."""
+"""Supporting evidence for the report: costs, diagnostics, scores by benchmark and by question, and sample responses."""
 
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ablate.analysis.contrasts import difference
-from ablate.analysis.runs import Run, by_arm, mean_of
+from ablate.analysis.runs import Change, Run, by_arm, mean_of
 from ablate.records.diagnostics import pool
 from ablate.records.run_folder import RunFolder
 
 TOKENS_SHOWN = 20
 QUESTIONS_SHOWN = 3
 ROWS_SEARCHED = 200
+DISAGREEMENTS_SHOWN = 5
+MAX_CHANGES_READ = 16  # Each needs every evaluation of its runs.
+
+
+def costs(runs: list[Run]) -> list[dict[str, Any]]:
+    """What each arm's runs cost in all. The steps before a branch count only for the first arm that has them."""
+    entries = []
+    for arms in by_arm(run for run in runs if run.ended):
+        seeds_seen: set[int | str] = set()
+        for arm, arm_runs in arms.items():
+            shared = arm_runs[0].rules.shared_steps
+            each_run = (run.cost(shared if shared and run.seed in seeds_seen else -1) for run in arm_runs)
+            tokens, hours = map(sum, zip(*each_run, strict=True))
+            seeds_seen |= {run.seed for run in arm_runs}
+            label = {"arm": arm, "cell": arm_runs[0].variant.cell, "runs": len(arm_runs)}
+            entries += [label | {"tokens": tokens, "device_hours": hours}] if tokens or hours else []
+    return entries
+
+
+def disagreements(changes: list[Change], out: Path) -> list[dict[str, Any]]:
+    """The evaluation questions whose mean scores differ most, for the changes with the largest effects."""
+
+    def effect_size(change: Change) -> float:
+        return abs(difference(change.runs, change.baseline_runs).summary()["effect"] or 0)
+
+    @cache
+    def scores_of(run: Run) -> dict[tuple[str, str], float]:
+        return _question_scores(run, RunFolder(out, run.id))
+
+    entries, largest = [], sorted(changes, key=effect_size, reverse=True)[:MAX_CHANGES_READ]
+    for change in (change for change in changes if any(change is each for each in largest)):
+        sides = [list(filter(None, map(scores_of, runs))) for runs in (change.runs, change.baseline_runs)]
+        if not all(sides):
+            continue
+        questions = [key for key in sides[0][0] if all(key in scores for side in sides for scores in side)]
+        arm, baseline = (np.mean([[scores[key] for key in questions] for scores in side], 0) for side in sides)
+        for n in np.argsort(-np.abs(arm - baseline), kind="stable")[:DISAGREEMENTS_SHOWN]:
+            label = {"arm": change.name, "cell": change.cell, "set": questions[n][0], "question": questions[n][1]}
+            if not np.isclose(arm[n], baseline[n]):
+                entries.append(label | {"score": float(arm[n]), "score_baseline": float(baseline[n])})
+    return entries
+
+
+def _question_scores(run: Run, folder: RunFolder) -> dict[tuple[str, str], float]:
+    """Each question's mean score at the evaluations that count toward the run's score, keyed by set and question."""
+    by_set: dict[str, list[NDArray[np.float64]]] = {}
+    for row in folder.rows("evaluations") if run.ended else ():
+        if row["split"] == "eval" and row["step"] in run.scored_steps:
+            by_set.setdefault(row["set"], []).append(np.mean(row["scores"], 1))
+    return {
+        (row["set"], entry["question"]): float(score)
+        for row in (folder.rows("questions") if by_set else ())
+        if row["split"] == "eval" and row["set"] in by_set
+        for entry, score in zip(row["questions"], np.mean(by_set[row["set"]], 0), strict=True)
+    }
 
 
 def diagnostics(runs: list[Run], out: Path) -> list[dict[str, Any]]:
@@ -30,7 +88,7 @@ def diagnostics(runs: list[Run], out: Path) -> list[dict[str, Any]]:
     return entries
 
 
-def benchmarks(runs: list[Run], baseline: str) -> list[dict[str, Any]]:
+def benchmarks(runs: list[Run], baseline: str | None) -> list[dict[str, Any]]:
     """Each arm's scores and effect on accuracy on each evaluation set, not corrected for multiple comparisons."""
     entries = []
     for arms in by_arm(runs):
@@ -46,7 +104,7 @@ def benchmarks(runs: list[Run], baseline: str) -> list[dict[str, Any]]:
                 scores = {
                     key: mean_of(run.score_of(prefix + suffix) for run in arm_runs) for key, suffix in suffixes.items()
                 }
-                baseline_runs = [] if arm == baseline else arms[variant.against or baseline]
+                baseline_runs = [] if not baseline or arm == baseline else arms[variant.against or baseline]
                 accuracy = partial(Run.score_of, metric=f"{prefix}accuracy")
                 effect = difference(arm_runs, baseline_runs, score=accuracy).summary()
                 label = {"arm": arm, "cell": variant.cell, "set": prefix[5:-1] or None, "k": largest_k}

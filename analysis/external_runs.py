@@ -1,19 +1,16 @@
 """Builds runs from another trainer's results, given as rows of arm, seed and score."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from statistics import fmean, median_high
 from typing import Any
 
+from ablate.analysis.alignment import ExternalRun, aligned_runs, mismatch_traps
 from ablate.analysis.findings import Findings, conclude
-from ablate.analysis.runs import Metrics, Run, Series, by_arm, pairs
+from ablate.analysis.runs import Rules, by_arm, pairs
 from ablate.analysis.table_file import number_reader
 from ablate.errors import InputError, Origin, unknown
-from ablate.records.manifest import Cell, Criterion, Manifest, Trap, Variant, cell_label, few_seeds, label_in
-from ablate.records.run_folder import Outcome
+from ablate.records.manifest import Criterion, Manifest, cell_label, few_seeds, label_in
 from ablate.tables.table import SUMMARY_LABEL, clean, folded
 from ablate.tables.text import Row
 
@@ -21,8 +18,6 @@ STANDARD_CELL_COLUMNS = ("cell", "kind", "difficulty", "scale", "architecture")
 STEP_NAMES = ("step", r"(.*[/._])?(step|iteration)", r"(.*[/._])?epoch")
 SEED_STATISTIC = re.compile(r"(max|min)(imum)?|best|worst|sem?|var(iance)?|count|range|(95% ?)?ci", re.IGNORECASE)
 MAX_CELL_VALUES = 8
-# A run is complete if it reached this fraction of the steps. Runs that log at time intervals end on different steps.
-COMPLETE_FRACTION = 0.95
 
 
 @dataclass(frozen=True)
@@ -33,18 +28,6 @@ class Columns:
     step: str | None = None
     cells: Sequence[str] | None = None
     decimal: str | None = None
-
-
-@dataclass(frozen=True)
-class ExternalRun:
-    """One run's scores."""
-
-    arm: str
-    cell: Cell
-    seed: int | str
-    series: Series
-    place: Origin
-    finished: bool = True
 
 
 def from_rows(rows: list[Row], columns: Columns) -> tuple[list[ExternalRun], list[str]]:
@@ -131,7 +114,12 @@ def from_mlflow(runs: list[dict[str, Any]], columns: Columns) -> tuple[list[Exte
 
 
 def judge(
-    results: list[ExternalRun], baseline: str, criterion: Criterion, notes: list[str], **metadata: str
+    results: list[ExternalRun],
+    baseline: str,
+    criterion: Criterion,
+    notes: list[str],
+    spread: float | None = None,
+    **metadata: str,
 ) -> Findings:
     """Compute the verdicts. `metadata` holds the report's name, question and command."""
     arms = list(dict.fromkeys(result.arm for result in results))
@@ -149,11 +137,13 @@ def judge(
             )
         if criterion.paired:
             _check_pairs(cell, baseline)
-        runs += _runs(cell, criterion, notes)
+        runs += aligned_runs(cell, criterion, Rules(spread=spread), notes)
     variants = [arm_runs[0].variant for cell in by_arm(runs) for arm_runs in cell.values()]
     seed_count = min(len(variant.run_ids) for variant in variants)
     fields = {"profile": "", "criterion": criterion, "baseline": baseline, "variants": variants, "notes": notes}
-    fields |= {"seeds": list(range(seed_count)), "traps": few_seeds(seed_count) + _mismatch_traps(runs, baseline)}
+    has_spread = bool(spread) or all(max(map(len, pair)) > 2 for pair in pairs(runs, baseline))
+    traps = few_seeds(seed_count, has_spread=has_spread) + mismatch_traps(runs, baseline)
+    fields |= {"seeds": list(range(seed_count)), "traps": traps, "spread": spread}
     return conclude(Manifest.model_validate(metadata | fields), runs)
 
 
@@ -196,73 +186,6 @@ def _check_pairs(cell: dict[str, list[ExternalRun]], baseline: str) -> None:
             raise InputError(
                 f"{arm} and {baseline} have no seed in common, so they cannot be paired.", results[0].place
             )
-
-
-def _runs(cell: dict[str, list[ExternalRun]], criterion: Criterion, notes: list[str]) -> list[Run]:
-    """Score all runs at the same steps if possible. Otherwise, training for longer would look like an effect."""
-    results = [result for arm_results in cell.values() for result in arm_results]
-    has_curves = any(len(result.series) > 1 for result in results)
-    median_end = median_high(max(result.series, default=0) for result in results)
-    limit = median_end / COMPLETE_FRACTION if has_curves else math.inf
-    if longer_runs := sum(max(result.series, default=0) > limit for result in results):
-        notes.append(
-            f"{longer_runs} runs continued past step {median_end}, where the median run ended, and are scored there."
-        )
-    steps = {id(result): [step for step in sorted(result.series) if step <= limit] for result in results}
-    arm_ends = {
-        arm: max(max(steps[id(result)], default=0) for result in arm_results) for arm, arm_results in cell.items()
-    }
-
-    def is_complete(result: ExternalRun) -> bool:
-        run_steps = steps[id(result)]
-        if not run_steps or not result.finished:
-            return False
-        return not has_curves or run_steps[-1] >= COMPLETE_FRACTION * arm_ends[result.arm]
-
-    complete_steps = [set(steps[id(result)]) for result in results if is_complete(result)]
-    shared_steps = sorted(set.intersection(*complete_steps)) if complete_steps else []
-    shared_steps = (
-        shared_steps if shared_steps and shared_steps[-1] >= COMPLETE_FRACTION * max(arm_ends.values()) else []
-    )
-    runs = []
-    for arm, arm_results in cell.items():
-        fields = {"arm": arm, "cell": arm_results[0].cell, "run_ids": [str(result.place) for result in arm_results]}
-        variant = Variant.model_validate(
-            fields | {"config": {}, "differences": [], "evaluation_steps": [0, arm_ends[arm]]}
-        )
-        for result in arm_results:
-            reason = f"The run did not finish: it reached step {max(result.series, default=0)} of {arm_ends[arm]}."
-            outcome = Outcome("finished") if is_complete(result) else Outcome("pending", reason)
-            metrics = Metrics({step: {criterion.metric: result.series[step]} for step in steps[id(result)]})
-            schedule = [0, *([step for step in shared_steps or steps[id(result)] if step] or [0])]
-            runs.append(Run(str(result.place), variant, result.seed, outcome, metrics, criterion, schedule))
-    return runs
-
-
-def _mismatch_traps(runs: list[Run], baseline: str) -> list[Trap]:
-    traps = []
-    for arm_runs, baseline_runs in pairs(runs, baseline):
-        sides = [[run for run in side if run.score is not None] for side in (arm_runs, baseline_runs)]
-        if not all(sides):
-            continue
-        messages = {}
-        arm_step, baseline_step = (fmean(step for run in side for step in run.scored_steps) for side in sides)
-        if min(arm_step, baseline_step) < COMPLETE_FRACTION * max(arm_step, baseline_step):
-            messages["unequal_steps"] = (
-                f"This arm was scored around step {arm_step:.0f}, but {baseline} around step {baseline_step:.0f}. "
-                "Keep only the rows for steps that both arms have."
-            )
-        sizes = sorted(abs(run.score) for side in sides for run in side if run.score)
-        if any(low <= 1 < high <= 100 and high > 20 * low for low, high in pairwise(sizes)):
-            messages["mixed_scales"] = (
-                "Some scores are at most 1 and others are much larger. "
-                "Check whether percentages are mixed with fractions."
-            )
-        traps += [
-            Trap(kind=kind, arm=arm_runs[0].variant.arm, cell=arm_runs[0].variant.cell, message=messages[kind])
-            for kind in messages
-        ]
-    return traps
 
 
 def _column(names: list[str], requested: str, role: str, first_row: Row) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from ablate.analysis.findings import Findings
+from ablate.analysis.mechanisms import Mechanism
 from ablate.analysis.verdicts import Comparison, Interaction, MainEffect
 from ablate.records.manifest import Record, Trap, cell_label
 
@@ -24,7 +25,7 @@ class Result:
     def comparisons(self) -> pl.DataFrame:
         """One row for each comparison of an arm with its baseline, in each cell."""
         rows = [
-            comparison.model_dump() | {"differences": list(map(str, comparison.differences))}
+            comparison.model_dump(mode="json") | {"differences": list(map(str, comparison.differences))}
             for comparison in self._findings.comparisons
         ]
         return _frame(rows) if rows else pl.DataFrame(schema=list(Comparison.model_fields))
@@ -38,6 +39,11 @@ class Result:
     def interactions(self) -> pl.DataFrame:
         """One row for each test of whether an effect depends on another factor or on a key under `across`."""
         return _records(self._findings.interactions, Interaction)
+
+    @cached_property
+    def mechanisms(self) -> pl.DataFrame:
+        """One row for each test of an arm's effect on another metric, such as the entropy."""
+        return _records(self._findings.mechanisms, Mechanism)
 
     @cached_property
     def runs(self) -> pl.DataFrame:

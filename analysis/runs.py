@@ -1,7 +1,7 @@
 """One run as the analysis sees it: its metrics, its curve at the scheduled evaluations, and its score."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ablate.records.manifest import Criterion, Manifest, Variant
+from ablate.records.manifest import Cell, Criterion, Manifest, Variant
 from ablate.records.metrics import OVERLONG, relabelled, reward_labels
 from ablate.records.run_folder import RESULTS, Outcome, RunFolder, Status
 
@@ -40,6 +40,20 @@ class Metrics:
         return dict(zip(steps.tolist(), values.tolist(), strict=True))
 
 
+@dataclass(frozen=True)
+class Rules:
+    """The parts of a sweep's design that change how each run is scored and tested."""
+
+    widening: float = 1.0
+    spread: float | None = None
+    equal_variance: bool = False
+    shared_steps: int = 0
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Rules":
+        return cls(manifest.widening, manifest.spread, bool(manifest.baseline_seeds), manifest.branch_at or 0)
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     id: str
@@ -51,7 +65,7 @@ class Run:
     schedule: list[int]
     """The steps at which the run is evaluated, starting with the evaluation before training."""
     provenance: dict[str, Any] | None = None
-    widening: float = 1.0
+    rules: Rules = field(default_factory=Rules)
     files_read: tuple[str, ...] = ()
     """By the user's rewards and plug-ins. Release 0.1.0 did not record them."""
 
@@ -76,7 +90,17 @@ class Run:
 
     @property
     def scored_steps(self) -> list[int]:
-        return self.schedule[1:][-self.criterion.score_last :]
+        """Up to a branch the arms are the same, so those evaluations would only dilute the effect."""
+        shared = self.rules.shared_steps
+        return [step for step in self.schedule[1:] if step > shared or not shared][-self.criterion.score_last :]
+
+    def cost(self, after_step: int = -1) -> tuple[float, float]:
+        """The tokens generated for training and the device-hours spent, in the steps after `after_step`."""
+        tokens, *seconds = (
+            float(values[steps > after_step].sum())
+            for steps, values in map(self.metrics.points, ("tokens/generated", "time/step", "time/eval"))
+        )
+        return tokens, sum(seconds) / 3600 * self.variant.config.get("train.ranks", 1)
 
     @cached_property
     def score(self) -> float | None:
@@ -113,12 +137,13 @@ def load_runs(manifest: Manifest, out: Path) -> list[Run]:
         outcome = folder.outcome()  # Read before the metrics, so that a finished run always has all of its metrics.
         by_step = {row["step"]: row["metrics"] for row in folder.rows("metrics")}
         labels = [key.removeprefix("rewards.") for key in variant.config if key.startswith("rewards.")]
-        if (
-            by_step
-            and (record := folder.read("config"))
-            and (stored_labels := reward_labels(record["config"])) != labels
-        ):
+        record = folder.read("config") if by_step else None
+        if record and (stored_labels := reward_labels(record["config"])) != labels:
             by_step = {step: relabelled(metrics, stored_labels, labels) for step, metrics in by_step.items()}
+        if record and (rescoring := record["hashed"].get("rescoring")):  # The tricks acted in the original run.
+            for row in RunFolder(out, rescoring["source"]).rows("metrics"):
+                shares = {name: value for name, value in row["metrics"].items() if name.startswith("trick/")}
+                by_step[row["step"]] = by_step.get(row["step"], {}) | shares
         metrics = Metrics(by_step)
         if outcome.status == "finished" and schedule[-1] not in metrics.series("eval/accuracy"):
             outcome = Outcome("failed", f"The run's metrics are incomplete. Delete {folder.path} and run again.")
@@ -136,7 +161,7 @@ def load_runs(manifest: Manifest, out: Path) -> list[Run]:
                 manifest.criterion,
                 schedule,
                 provenance,
-                manifest.widening,
+                Rules.of(manifest),
                 files_read,
             )
         )
@@ -159,6 +184,34 @@ def pairs(runs: Iterable[Run], baseline: str) -> list[tuple[list[Run], list[Run]
         for arm, arm_runs in arms.items()
         if arm != baseline
     ]
+
+
+@dataclass(frozen=True)
+class Change:
+    """An arm or a factor in one cell: the runs with it, and the runs that those are compared with."""
+
+    name: str
+    runs: list[Run]
+    baseline_runs: list[Run]
+
+    @property
+    def cell(self) -> Cell:
+        return self.runs[0].variant.cell
+
+
+def changes(manifest: Manifest, runs: list[Run]) -> list[Change]:
+    """What the sweep is about: its arms or, in a fractional factorial, its factors."""
+    if not manifest.fractional:
+        return [Change(pair[0][0].variant.arm, *pair) for pair in pairs(runs, manifest.baseline)]
+    return [
+        Change(factor, *([run for run in cell_runs if (factor in run.variant.factors) == on] for on in (True, False)))
+        for cell_runs in by_cell(runs)
+        for factor in manifest.factors
+    ]
+
+
+def by_cell(runs: Iterable[Run]) -> list[list[Run]]:
+    return [[run for arm_runs in arms.values() for run in arm_runs] for arms in by_arm(runs)]
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:

@@ -1,13 +1,14 @@
 """The data needed to test a sweep's claims: its design and a few numbers per run. It is small enough for git."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Self
 
 from pydantic import FiniteFloat, ValidationError, model_validator
 
-from ablate.analysis.runs import EVALUATED, Metrics, Run, mean_of, over_steps
+from ablate.analysis.runs import EVALUATED, Metrics, Rules, Run, mean_of, over_steps
 from ablate.errors import InputError, Origin
 from ablate.records import files
 from ablate.records.claims import Expectation
@@ -26,8 +27,8 @@ class Scoreboard(Record):
     def _check_complete(self) -> Self:
         sweep, metric = self.sweep, self.sweep.criterion.metric
         quantities = [metric, *(expected.quantity(metric) for claim in sweep.claims for expected in claim.expect)]
-        counts = {len(items) for variant in sweep.variants for items in (variant.run_ids, variant.seeds or sweep.seeds)}
-        if counts != {len(sweep.seeds)} or any(
+        spare_seeds = [len(variant.seeds or sweep.seeds) - len(variant.run_ids) for variant in sweep.variants]
+        if any(count < 0 or (count and not sweep.looks) for count in spare_seeds) or any(
             len(self.scores.get(name, ())) != len(sweep.runs()) for name in quantities
         ):
             raise ValueError("the sweep does not have exactly one score for each run.")
@@ -42,11 +43,12 @@ class Scoreboard(Record):
     def runs(self, quantity: str) -> list[Run]:
         """Build stand-in runs whose score is this quantity."""
         criterion = self.sweep.criterion.model_copy(update={"metric": quantity})
-        runs = []
+        rules, runs = replace(Rules.of(self.sweep), shared_steps=0), []
+        rules = rules if quantity == self.sweep.criterion.metric else replace(rules, spread=None)
         for (variant, seed, run_id), score in zip(self.sweep.runs(), self.scores[quantity], strict=True):
             metrics = Metrics({} if score is None else {1: {quantity: score}})
             outcome = Outcome("finished")
-            runs.append(Run(run_id, variant, seed, outcome, metrics, criterion, [0, 1], widening=self.sweep.widening))
+            runs.append(Run(run_id, variant, seed, outcome, metrics, criterion, [0, 1], rules=rules))
         return runs
 
 
@@ -54,8 +56,13 @@ def scoreboard(manifest: Manifest, runs: list[Run], traps: list[Trap], out: Path
     metric = manifest.criterion.metric
     expectations = {expected.quantity(metric): expected for claim in manifest.claims for expected in claim.expect}
     scores = {name: [_measure(run, expected, out) for run in runs] for name, expected in expectations.items()}
-    variants = [variant.model_copy(update={"config": {}, "differences": []}) for variant in manifest.variants]
-    sweep = manifest.model_copy(update={"variants": variants, "traps": traps, "searches": []})
+    variants = [
+        variant.model_copy(update={"config": {}, "differences": [], "parameters": None})
+        for variant in manifest.variants
+    ]
+    sweep = manifest.model_copy(
+        update={"variants": variants, "traps": traps, "searches": [], "tricks": {}, "screened": []}
+    )
     return Scoreboard(sweep=sweep, scores={metric: [run.score for run in runs]} | scores)
 
 

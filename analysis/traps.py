@@ -4,43 +4,100 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ablate.analysis.runs import Run, by_arm, mean_of, over_steps, pairs
-from ablate.analysis.verdicts import Comparison
+from ablate.analysis.activity import RARE_SHARE
+from ablate.analysis.collapses import ACCURACY, fall_of, split_by_gap
+from ablate.analysis.equal_tokens import TOKEN_RATIO_THRESHOLD
+from ablate.analysis.runs import Change, Run, by_arm, mean_of, over_steps
+from ablate.analysis.verdicts import Comparison, Effect, Verdicts
 from ablate.records.environment import environment
-from ablate.records.manifest import Manifest, Trap, show
+from ablate.records.manifest import Cell, Manifest, Trap, show
 from ablate.records.metrics import OVERLONG
 
 TrapMessages = Iterator[tuple[str, str]]
 UPDATE_RATIO_THRESHOLD = 1.5
 GRADER_ERROR_THRESHOLD = 0.01
 MIN_HEADROOM = 0.05
-ACCURACY = "eval/accuracy"
 
 
-def find_traps(manifest: Manifest, runs: list[Run], comparisons: list[Comparison]) -> list[Trap]:
+def find_traps(manifest: Manifest, runs: list[Run], verdicts: Verdicts) -> list[Trap]:
     """Return the traps that the plan detected, followed by those that only the runs reveal."""
-    arm_traps: list[tuple[list[Run], TrapMessages]] = []
+    found: list[tuple[str, Cell, TrapMessages]] = []
     for arms in by_arm(run for run in runs if run.ended):
-        for arm, arm_runs in arms.items():
-            arm_traps += [
-                (arm_runs, check(arm_runs))
-                for check in (_inert, _grader_errors, _no_signal, _ended_early, _unrecorded_files)
-            ]
-            arm_traps += [(arm_runs, _collapse(arm_runs))] if arm_runs[0].variant.role != "random_reward" else []
-            arm_traps += [(arm_runs, _ceiling_or_no_learning(arm_runs))] if arm == manifest.baseline else []
-    for (arm_runs, baseline_runs), comparison in zip(pairs(runs, manifest.baseline), comparisons, strict=True):
-        arm_traps += [
-            (arm_runs, messages)
-            for messages in (_mixed([*arm_runs, *baseline_runs]), _unequal_tokens(comparison), _control(comparison))
-        ]
-        arm_traps += [(arm_runs, _unlike_problems(arm_runs, baseline_runs))]
-        arm_traps += [(arm_runs, _step_size(arm_runs, baseline_runs))] if comparison.role == "arm" else []
-    arm_traps += [(arm_runs, _left_out(arm_runs)) for arms in by_arm(runs) for arm_runs in arms.values()]
+        # A row of a fractional factorial may have a single run, so its cell is checked as a whole.
+        groups = {"": [run for row in arms.values() for run in row]} if manifest.fractional else arms
+        for arm, arm_runs in groups.items():
+            variant = arm_runs[0].variant
+            checks = [_inert, _grader_errors, _no_signal, _ended_early, _unrecorded_files]
+            checks += [_collapse] if variant.role != "random_reward" else []
+            checks += [_ceiling_or_no_learning] if arm in (manifest.baseline, "") else []
+            found += [(arm, variant.cell, check(arm_runs)) for check in checks]
+            others = [side for name, side in groups.items() if name != arm]
+            if not manifest.fractional:  # There, a factor with a large effect divides the runs in two.
+                found.append((arm, variant.cell, _outliers(arm_runs, others[0] if others else [])))
+    effects = verdicts.main_effects if manifest.fractional else verdicts.comparisons
+    for change, effect in zip(verdicts.changes, effects, strict=True):
+        sides = change.runs, change.baseline_runs
+        messages = [_mixed([*change.runs, *change.baseline_runs])]
+        if isinstance(effect, Comparison):
+            messages += [_unequal_tokens(effect), _control(effect), _unlike_problems(*sides)]
+            messages += [_step_size(*sides), _barely_acted(manifest, effect)] if effect.role == "arm" else []
+        else:
+            messages += [_unequal_factor_tokens(change), _barely_acted(manifest, effect)]
+        found += [(change.name, change.cell, each) for each in messages]
+    found += [(arm, side[0].variant.cell, _left_out(side)) for arms in by_arm(runs) for arm, side in arms.items()]
     return manifest.traps + [
-        Trap(kind=kind, arm=arm_runs[0].variant.arm, cell=arm_runs[0].variant.cell, message=message)
-        for arm_runs, messages in arm_traps
+        Trap(kind=kind, arm=arm, cell=cell, message=message)
+        for arm, cell, messages in found
         for kind, message in messages
     ]
+
+
+def _barely_acted(manifest: Manifest, effect: Effect) -> TrapMessages:
+    if not effect.barely_acted or (effect.acted and not any(each.share for each in effect.acted)):
+        return  # A trick that never acted has the trap `inert`.
+    evidence = [
+        f"{each.trick} acted on {100 * each.share:.2g}% of {each.of}"
+        for each in effect.acted
+        if each.share < RARE_SHARE
+    ]
+    if shift := effect.shift:
+        evidence.append(
+            f"it moved the update by {shift.shift:.1%}, where another rollout moves it by {shift.other_rollout:.0%}"
+        )
+    advice = [
+        manifest.tricks[each.trick].advice
+        if each.trick in manifest.tricks
+        else f"Run `ablate tricks {each.trick}` to see when it applies."
+        for each in effect.acted
+    ]
+    yield (
+        "barely_acted",
+        f"This arm hardly differed from its baseline in what it did: {', and '.join(evidence)}. The result says "
+        f"nothing about a setting in which it acts more. {' '.join(advice) or 'Try a larger change.'}",
+    )
+
+
+def _outliers(runs: list[Run], other_runs: list[Run]) -> TrapMessages:
+    if not (groups := split_by_gap(runs, other_runs)) or all(run.collapsed or fall_of(run) for run in groups[0]):
+        return  # Runs that diverged or fell have traps of their own.
+    worse, better = (mean_of(run.score for run in group) for group in groups)
+    seeds = ", ".join(str(run.seed) for run in groups[0])
+    yield (
+        "outliers",
+        f"The scores form two groups: {len(groups[0])} of {len(runs)} runs (seed {seeds}) scored about {worse:.3f}, "
+        f"and the others about {better:.3f}. The mean describes neither group, and the interval assumes a single one. "
+        "Look at those runs before you rely on the verdict.",
+    )
+
+
+def _unequal_factor_tokens(change: Change) -> TrapMessages:
+    with_it, without = (over_steps(runs, "tokens/generated") for runs in (change.runs, change.baseline_runs))
+    if with_it and without and not 1 / TOKEN_RATIO_THRESHOLD < with_it / without < TOKEN_RATIO_THRESHOLD:
+        yield (
+            "unequal_tokens",
+            f"The runs with this factor generated {with_it / without:.2f} times as many tokens per step as the others. "
+            "To compare at equal tokens, test it as an arm of its own.",
+        )
 
 
 def _left_out(runs: list[Run]) -> TrapMessages:
@@ -85,7 +142,8 @@ def _ended_early(runs: list[Run]) -> TrapMessages:
         "diverged": "Try a lower train.lr.",
     }
     for status, advice in advice_by_status.items():
-        if count := sum(run.outcome.status == status for run in runs):
+        # Another trainer's run that fell and was stopped is scored like one that diverged, and has the trap `collapse`.
+        if count := sum(run.outcome.status == status and bool(run.variant.config) for run in runs):
             yield (
                 status,
                 f"{count} of {len(runs)} runs {status}, so their missing evaluations are filled in "
@@ -130,27 +188,13 @@ def _unlike_problems(arm_runs: list[Run], baseline_runs: list[Run]) -> TrapMessa
 
 
 def _collapse(runs: list[Run]) -> TrapMessages:
-    criterion = runs[0].criterion
-    metric = ACCURACY if ACCURACY in runs[0].metrics.columns else criterion.metric
-    sign = -1 if metric == criterion.metric and criterion.goal == "min" else 1
-    worst_drops = []
-    for run in runs:
-        steps, values = run.metrics.points(metric)
-        if len(values) > 2:
-            # Find the largest drop among the evaluations that count toward the score, even if the run then recovers.
-            drops = (np.maximum.accumulate(sign * values) - sign * values) * np.isin(steps, run.scored_steps)
-            trough = int(np.argmax(drops))
-            peak = int(np.argmax(sign * values[: trough + 1]))
-            min_drop = 0.1 if values.min() >= 0 and values.max() <= 1 else 0  # A fraction near 0 is mostly noise.
-            jitter = np.median(np.abs(np.diff(values))) if len(values) > 8 else 0  # About one SD of the noise.
-            if drops[trough] > max(0.25 * abs(values[peak]), min_drop, 6 * jitter):
-                worst_drops.append((drops[trough], run.seed, values[peak], steps[peak], values[trough]))
-    if worst_drops:
-        _, seed, best, step, worst = max(worst_drops, key=lambda drop: drop[0])
+    if falls := [(fall, run.seed) for run in runs if (fall := fall_of(run))]:
+        fall, seed = max(falls, key=lambda pair: pair[0].size)
         yield (
             "collapse",
-            f"{len(worst_drops)} of {len(runs)} runs got worse after a peak: seed {seed} went from {best:.3f} at step "
-            f"{step} to {worst:.3f}. The score therefore depends on when training stops. Try a lower learning rate.",
+            f"{len(falls)} of {len(runs)} runs collapsed after a peak: seed {seed} went from {fall.peak:.3f} at step "
+            f"{fall.peak_step} to {fall.trough:.3f}. The score therefore depends on when training stops. Try a lower "
+            "learning rate.",
         )
 
 

@@ -1,26 +1,31 @@
-"""Turns contrasts into verdicts, with Holm's correction for multiple comparisons."""
+"""Turns contrasts into verdicts, corrected for multiple comparisons."""
 
 from dataclasses import dataclass
 from itertools import repeat
 from math import sqrt
-from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from ablate.analysis import contrasts, statistics
+from ablate.analysis import contrasts, fractional, sequential, statistics
+from ablate.analysis.activity import Activity, activity
+from ablate.analysis.collapses import collapsed_runs
 from ablate.analysis.contrasts import Contrast, difference
-from ablate.analysis.power import PowerModel
-from ablate.analysis.runs import Run, mean_of, pairs
-from ablate.analysis.statistics import ALPHA, Estimate
+from ablate.analysis.equal_tokens import EqualTokens, at_equal_tokens
+from ablate.analysis.power import PowerModel, seed_range
+from ablate.analysis.runs import Change, Run, by_arm, changes, mean_of
+from ablate.analysis.statistics import ALPHA, Estimate, PValues, is_significant
 from ablate.records.manifest import Cell, Criterion, Difference, Manifest, Record, Role
+from ablate.records.screens import Shift
 
 Verdict = Literal["helps", "hurts", "equivalent", "inconclusive"]
-TOKEN_RATIO_THRESHOLD = 1.2
+Size = Literal["within the margin", "beyond the margin"]
+INTERACTION_VERDICTS = {"helps": "differs", "hurts": "differs", "equivalent": "same", "inconclusive": "inconclusive"}
 
 
 class Tested(Record):
-    """The result of one test. docs/records.md describes the fields of these records, under report.json."""
+    """The result of one test. docs/records.md describes the fields of these records, under report.json.
+
+    A field with a default is missing from the reports of release 0.1.0.
+    """
 
     cell: Cell
     effect: float | None
@@ -31,27 +36,35 @@ class Tested(Record):
     p_equivalent_adjusted: float | None
     verdict: str
     provisional: bool
+    confidence: float = 1 - ALPHA
+    assumption: str = ""
 
 
-class EqualTokens(Record):
-    ratio: float
-    tokens: float
-    effect: float | None
-    low: float | None
-    high: float | None
-    p: float | None
+class Effect(Activity, Tested):
+    """The effect of an arm or a factor."""
+
+    verdict: Verdict
+    direction: Literal["better", "worse"] | None = None
+    size: Size | None = None
+    at_most: float | None = None
+    gain_below_margin: bool = False
+    collapses: int = 0
+    runs_ended: int = 0
+    collapse_bound: float | None = None
+    n: int = 0
+    n_baseline: int = 0
 
 
-class Comparison(Tested):
+class Comparison(Effect):
     arm: str
     baseline: str
     role: Role
-    verdict: Verdict
-    n: int
-    n_baseline: int
     mean: float | None
     mean_baseline: float | None
     seeds_needed: int | None
+    seeds_needed_range: tuple[int | None, int | None] | None = None
+    hours_per_seed: float | None = None
+    next_look: int | None = None
     collapse_rate: float | None
     collapse_rate_baseline: float | None
     effect_without_collapsed: float | None
@@ -59,9 +72,8 @@ class Comparison(Tested):
     differences: list[Difference]
 
 
-class MainEffect(Tested):
+class MainEffect(Effect):
     factor: str
-    verdict: Verdict
 
 
 class Interaction(Tested):
@@ -78,126 +90,159 @@ class Verdicts:
     comparisons: list[Comparison]
     main_effects: list[MainEffect]
     interactions: list[Interaction]
+    changes: list[Change]
+    """Each comparison or, in a fractional factorial, each main effect, with the runs that its verdict uses."""
+
+
+class Judged(NamedTuple):
+    change: Change
+    contrast: Contrast
+    estimate: Estimate | None
+    fields: dict[str, Any]
 
 
 def judge(estimates: list[Estimate | None], criterion: Criterion) -> list[dict[str, Any]]:
     """Give verdicts for one family of tests, which share Holm's correction."""
-    judgements, adjusted = [], statistics.corrected(estimates, repeat(criterion.margin))
-    for estimate, (p_differs, p_equivalent) in zip(estimates, adjusted, strict=True):
-        verdict: Verdict = "inconclusive"
-        if p_equivalent is not None and p_equivalent < ALPHA:
-            verdict = "equivalent"
-        elif estimate and p_differs is not None and p_differs < ALPHA:
-            verdict = "helps" if (estimate.effect > 0) == (criterion.goal == "max") else "hurts"
-        judgements.append({"verdict": verdict, "p_adjusted": p_differs, "p_equivalent_adjusted": p_equivalent})
-    return judgements
+    adjusted = statistics.corrected(estimates, repeat(criterion.margin), criterion.sign)
+    return [_judgement(*test, criterion) for test in zip(estimates, adjusted, strict=True)]
 
 
-def decide(manifest: Manifest, runs: list[Run]) -> Verdicts:
-    """Comparisons and main effects are corrected as one family of tests, and interactions as another."""
-    criterion, differences = manifest.criterion, [difference(*pair) for pair in pairs(runs, manifest.baseline)]
-    main_effects = list(contrasts.factorial(manifest, runs, 1))
-    results = _test_family([*differences, *(contrast for *_, contrast in main_effects)], criterion)
-    interactions = [
+def size_of(p_values: PValues) -> Size | None:
+    if is_significant(p_values.within_margin):
+        return "within the margin"
+    return "beyond the margin" if is_significant(p_values.beyond_margin) else None
+
+
+def judge_changes(manifest: Manifest, runs: list[Run]) -> list[Judged]:
+    """Test the sweep's comparisons, followed by its main effects, as one family in the way that its design needs."""
+    subjects, criterion = changes(manifest, runs), manifest.criterion
+    if manifest.looks:
+        return [
+            Judged(
+                Change(change.name, *(side for _, side in look.contrast.parts)),
+                look.contrast,
+                look.estimate,
+                _judgement(look.estimate, look.p_values, criterion) | {"next_look": look.next_seeds},
+            )
+            for change, look in zip(subjects, sequential.replay(manifest, runs), strict=True)
+        ]
+    family = [difference(change.runs, change.baseline_runs) for change in subjects]
+    if manifest.fractional:
+        estimates = fractional.main_effects(manifest, runs)
+    else:
+        for (factor,), _, contrast in contrasts.factorial(manifest, runs, 1):
+            sides = ([run for weight, side in contrast.parts if weight * sign > 0 for run in side] for sign in (1, -1))
+            subjects.append(Change(factor, *sides))
+            family.append(contrast)
+        estimates = [contrast.estimate for contrast in family]
+    return list(map(Judged, subjects, family, estimates, judge(estimates, criterion)))
+
+
+def decide(manifest: Manifest, runs: list[Run], shifts: dict[str, list[Shift]] | None = None) -> Verdicts:
+    judged, whole = judge_changes(manifest, runs), changes(manifest, runs)
+    count, first_factor = len(whole), 0 if manifest.fractional else len(whole)
+    # Under looks, an arm may have run more seeds than its verdict used. A factor's runs are not repeats of one another.
+    sides = [(change.runs, change.baseline_runs) for change in whole[:first_factor]]
+    sides += [(each.change.runs, []) for each in judged[first_factor:]]
+    effects = [
+        _effect(manifest, each, shifts or {}) | _collapses(*pair) for each, pair in zip(judged, sides, strict=True)
+    ]
+    return Verdicts(
+        [_comparison(each, fields, len(judged)) for each, fields in zip(judged[:first_factor], effects, strict=False)],
+        [MainEffect(factor=judged[n].change.name, **effects[n]) for n in range(first_factor, len(judged))],
+        [] if manifest.fractional else _interactions(manifest, runs),
+        [each.change for each in judged[:count]],
+    )
+
+
+def _judgement(estimate: Estimate | None, p_values: PValues, criterion: Criterion) -> dict[str, Any]:
+    direction, size = None, size_of(p_values)
+    if estimate and is_significant(p_values.differs):
+        direction = "better" if estimate.effect * criterion.sign > 0 else "worse"
+    by_direction = {"better": "helps", "worse": "hurts", None: "inconclusive"}
+    return {
+        "verdict": "equivalent" if size == "within the margin" else by_direction[direction],
+        "direction": direction,
+        "size": size,
+        "p_adjusted": p_values.differs,
+        "p_equivalent_adjusted": p_values.within_margin,
+        "at_most": estimate and estimate.greatest_gain(criterion.sign),
+        "gain_below_margin": is_significant(p_values.gain_below_margin),
+        "confidence": 1 - (estimate.levels.two_sided if estimate else ALPHA),
+        "assumption": estimate.assumption if estimate else "",
+    }
+
+
+def _interactions(manifest: Manifest, runs: list[Run]) -> list[Interaction]:
+    """These are corrected as a family of their own."""
+    if manifest.looks:  # Later seeds were run or not depending on the scores, which would bias these tests.
+        runs = [run for arms in by_arm(runs) for arm_runs in arms.values() for run in arm_runs[: manifest.looks[0]]]
+    tests = [
         ({"arm": first, "by": second, "levels": ["on", "off"], "cell": cell}, contrast)
         for (first, second), cell, contrast in contrasts.factorial(manifest, runs, 2)
     ] + [
         ({"arm": arm, "by": key, "levels": levels, "cell": {}}, contrast)
         for arm, key, levels, contrast in contrasts.across_cells(manifest, runs)
     ]
-    interaction_verdicts = {
-        "helps": "differs",
-        "hurts": "differs",
-        "equivalent": "same",
-        "inconclusive": "inconclusive",
-    }
-    interaction_results = _test_family([contrast for _, contrast in interactions], criterion)
-    return Verdicts(
-        [_comparison(contrast, result, len(results)) for contrast, result in zip(differences, results, strict=False)],
-        [
-            MainEffect(factor=name, cell=cell, **result)
-            for ((name,), cell, _), result in zip(main_effects, results[len(differences) :], strict=True)
-        ],
-        [
-            Interaction.model_validate(labels | result | {"verdict": interaction_verdicts[result["verdict"]]})
-            for (labels, _), result in zip(interactions, interaction_results, strict=True)
-        ],
-    )
-
-
-def _test_family(family: list[Contrast], criterion: Criterion) -> list[dict[str, Any]]:
-    judgements = judge([contrast.estimate for contrast in family], criterion)
+    judgements = judge([contrast.estimate for _, contrast in tests], manifest.criterion)
     return [
-        {**contrast.summary(), **judgement, "provisional": contrast.provisional}
-        for contrast, judgement in zip(family, judgements, strict=True)
+        Interaction.model_validate(
+            {**labels, **contrast.summary(), **judgement}
+            | {"verdict": INTERACTION_VERDICTS[judgement["verdict"]], "provisional": contrast.provisional}
+        )
+        for (labels, contrast), judgement in zip(tests, judgements, strict=True)
     ]
 
 
-def _comparison(contrast: Contrast, result: dict[str, Any], tests: int) -> Comparison:
-    (_, arm), (_, baseline) = contrast.parts
-    (_, arm_scores), (_, baseline_scores) = contrast.terms
-    variant, seeds_needed = arm[0].variant, None
-    if contrast.estimate and result["verdict"] == "inconclusive":
-        spread = contrast.estimate.error / sqrt(1 / len(arm_scores) + 1 / len(baseline_scores))
-        power_model = PowerModel(spread, arm[0].criterion.margin, tests, contrast.is_paired)
-        seeds_needed = power_model.seeds_to_decide(
-            contrast.estimate.effect, min(len(arm_scores), len(baseline_scores)) + 1
-        )
-    without_diverged = [[run for run in runs if not run.collapsed] for runs in (arm, baseline)]
+def _effect(manifest: Manifest, judged: Judged, shifts: dict[str, list[Shift]]) -> dict[str, Any]:
+    change, contrast = judged.change, judged.contrast
+    summary = contrast.summary_with(judged.estimate)
+    return {
+        # Without the fit, the means of a fractional factorial that lacks runs mix up its factors.
+        **(dict.fromkeys(summary) if manifest.fractional and not judged.estimate and contrast.provisional else summary),
+        **judged.fields,
+        **dict(activity(manifest, change, shifts)),
+        "cell": change.cell,
+        "provisional": contrast.provisional or bool(judged.fields.get("next_look")),
+        "n": sum(run.score is not None for run in change.runs),
+        "n_baseline": sum(run.score is not None for run in change.baseline_runs),
+    }
+
+
+def _collapses(runs: list[Run], baseline_runs: list[Run]) -> dict[str, Any]:
+    count, ended = len(collapsed_runs(runs, baseline_runs)), sum(run.ended for run in runs)
+    return {"collapses": count, "collapse_bound": statistics.rate_bound(count, ended), "runs_ended": ended}
+
+
+def _comparison(judged: Judged, fields: dict[str, Any], tests: int) -> Comparison:
+    arm, baseline, variant = judged.change.runs, judged.change.baseline_runs, judged.change.runs[0].variant
+    (_, arm_scores), (_, baseline_scores) = judged.contrast.terms
+    arm_survivors, baseline_survivors = ([run for run in runs if not run.collapsed] for runs in (arm, baseline))
+    hours = [mean_of(run.cost()[1] for run in runs if run.outcome.status == "finished") for runs in (arm, baseline)]
     return Comparison(
-        cell=variant.cell,
         arm=variant.arm,
         baseline=baseline[0].variant.arm,
         role=variant.role,
-        n=len(arm_scores),
-        n_baseline=len(baseline_scores),
         mean=mean_of(arm_scores),
         mean_baseline=mean_of(baseline_scores),
-        seeds_needed=seeds_needed,
+        hours_per_seed=sum(filter(None, hours)) if all(hours) else None,
         collapse_rate=mean_of(run.collapsed for run in arm if run.ended),
         collapse_rate_baseline=mean_of(run.collapsed for run in baseline if run.ended),
-        effect_without_collapsed=difference(*without_diverged).summary()["effect"],
-        equal_tokens=_at_equal_tokens(arm, baseline),
+        effect_without_collapsed=difference(arm_survivors, baseline_survivors).summary()["effect"],
+        equal_tokens=at_equal_tokens(arm, baseline),
         differences=variant.differences,
-        **result,
+        **_seeds_needed(judged, tests),
+        **fields | {"n": len(arm_scores), "n_baseline": len(baseline_scores)},
     )
 
 
-def _at_equal_tokens(arm: list[Run], baseline: list[Run]) -> EqualTokens | None:
-    """Compare the arms at an equal token budget, if one generated many more tokens than the other.
-
-    The more expensive arm is scored at its last evaluations within the cheaper arm's budget. The cheaper arm's curve is
-    interpolated at the same token counts, because its evaluations are closer together.
-    """
-    token_curves = [_token_curves(runs) for runs in (arm, baseline)]
-    if not all(token_curves):
-        return None
-    ratio = fmean(spent[-1] for _, spent in token_curves[0]) / fmean(spent[-1] for _, spent in token_curves[1])
-    if 1 / TOKEN_RATIO_THRESHOLD < ratio < TOKEN_RATIO_THRESHOLD:
-        return None
-    expensive, cheap = token_curves if ratio > 1 else token_curves[::-1]
-    budget, expensive_run = min(spent[-1] for _, spent in cheap), (arm if ratio > 1 else baseline)[0]
-    tokens_at_step = {
-        step: fmean(np.interp(step, *token_curve) for token_curve in expensive) for step in expensive_run.schedule[1:]
+def _seeds_needed(judged: Judged, tests: int) -> dict[str, Any]:
+    if not (estimate := judged.estimate) or judged.fields["verdict"] != "inconclusive":
+        return {"seeds_needed": None}
+    counts = [len(scores) for _, scores in judged.contrast.terms]
+    spread = estimate.error / sqrt(sum(1 / count for count in counts))
+    model = PowerModel(spread, judged.change.runs[0].criterion.margin, tests, judged.contrast.is_paired)
+    return {
+        "seeds_needed": model.seeds_to_decide(estimate.effect, min(counts) + 1),
+        "seeds_needed_range": seed_range(model, estimate, min(counts) + 1),
     }
-    steps = [step for step in tokens_at_step if tokens_at_step[step] <= budget][-expensive_run.criterion.score_last :]
-
-    def score(run: Run) -> float | None:
-        curve = run.curve(run.criterion.metric)
-        if run.score is None or not steps:
-            return None
-        if run.variant is expensive_run.variant:
-            return mean_of(map(curve.get, steps))
-        if not (run_curves := _token_curves([run])):
-            return run.score
-        tokens = np.interp(list(curve), *run_curves[0])
-        return float(np.interp([tokens_at_step[step] for step in steps], tokens, list(curve.values())).mean())
-
-    tokens = tokens_at_step[steps[-1]] if steps else budget
-    return EqualTokens(ratio=ratio, tokens=tokens, **difference(arm, baseline, score=score).summary())
-
-
-def _token_curves(runs: list[Run]) -> list[tuple[list[int], list[float]]]:
-    """For each finished run, its steps and the cumulative number of tokens generated at each step."""
-    totals = [run.metrics.series("tokens/total") for run in runs if run.outcome.status == "finished"]
-    return [([0, *series], [0, *series.values()]) for series in totals if series]

@@ -14,7 +14,7 @@ from ablate.reports.exports import NumberText, ReportTable
 from ablate.reports.rendering import render
 from ablate.terminal import tell
 
-ADVICE = {"helps": "Use it", "hurts": "Avoid it", "equivalent": "No difference"}
+ADVICE = {"helps": "Use it", "hurts": "Avoid it", "equivalent": "Too small to matter"}
 
 
 def update_claims(board: Scoreboard | None, name: str, out: Path) -> None:
@@ -42,6 +42,7 @@ def write_claims(boards: list[Scoreboard], folder: Path) -> Path:
     page = render(
         "claims.html.j2",
         sweep={"name": "claims"},
+        pens={},
         overview=overview(claims),
         claims=[(claim, details(claim)) for claim in claims],
         commands={(board.sweep.name, board.sweep.profile): board.sweep.command for board in boards},
@@ -61,6 +62,7 @@ def overview(claims: list[CheckedClaim]) -> ReportTable:
             "Claim": claim.title,
             "Profile": claim.profile * has_several_profiles,
             "Verdict": wording.label(claim),
+            "Assuming": "; ".join(dict.fromkeys(check.assumption for check in claim.checks if check.assumption)),
             "Traps": _kinds(claim.traps),
         }
         for claim in claims
@@ -76,7 +78,8 @@ def details(claim: CheckedClaim) -> ReportTable:
         where = cell_label(only_cell or expected.where) or ("all cells" if len(check.cells) > 1 else "")
         if expected.minus:
             where = f"for {where} {'as' if expected.direction == 'same' else 'than'} for {cell_label(expected.minus)}"
-        verdict = f"{wording.label(check)}. {check.reason}" if check.reason else wording.label(check)
+        verdict = wording.label(check) + wording.assuming(check)
+        verdict += f". {check.reason}" * bool(check.reason)
         outcome = {**_effect_columns(check), "Margin": NumberText(expected.margin or ""), "Verdict": verdict}
         rows.append({"Expected": _expected(check), "Where": where, **outcome})
         rows += [
@@ -114,7 +117,9 @@ def guide(boards: list[Scoreboard]) -> ReportTable:
 def _setting(comparison: Comparison, sweep: Manifest) -> str:
     arms = (comparison.arm, comparison.baseline, sweep.baseline)
     traps = _kinds([trap for trap in sweep.traps if trap.arm in arms and trap.cell == comparison.cell])
-    warnings = ", ".join(filter(None, ["provisional" * comparison.provisional, traps]))
+    direction = f"slightly {comparison.direction}" * (comparison.verdict == "equivalent" and bool(comparison.direction))
+    assumption = wording.assuming(comparison).removeprefix(", ")
+    warnings = ", ".join(filter(None, [direction, assumption, "provisional" * comparison.provisional, traps]))
     return (cell_label(comparison.cell) or "the sweep's only setting") + f" ({warnings})" * bool(warnings)
 
 
@@ -135,4 +140,5 @@ def _effect_columns(effect: Effect) -> dict[str, str]:
     return {
         "Effect": NumberText(wording.number(effect.effect, signed=True)),
         "95% interval": NumberText(wording.interval(effect)),
+        "Shown to be": ", ".join(filter(None, (effect.direction, effect.size))),
     }

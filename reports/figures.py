@@ -54,6 +54,20 @@ def curves(cells: dict[str, dict[str, Band]], title: str, axis: Axis, pens: dict
     return pictures
 
 
+def seed_curves(cells: dict[str, dict[str, list[Band]]], title: str, pens: dict[str, Pen]) -> dict[str, Picture]:
+    """One thin line per run, so that a collapse or a lucky seed shows."""
+    pictures: dict[str, Picture] = {}
+    for cell, arms in cells.items():
+        if any(len(curve.x) > 1 for runs in arms.values() for curve in runs):
+            with _panel(pictures, cell, title, {arm: pens[arm] for arm in arms}) as axes:
+                for arm, curve in ((arm, curve) for arm, runs in arms.items() for curve in runs):
+                    axes.plot(curve.x, curve.mean, color=pens[arm].colour, ls=pens[arm].line, lw=0.8, alpha=0.7)
+                axes.set(xlabel="Steps")
+                axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
+                axes.yaxis.set_major_formatter("{x:.4g}")
+    return pictures
+
+
 def probabilities(cells: dict[str, dict[str, list[float]]], pens: dict[str, Pen]) -> dict[str, Picture]:
     pictures: dict[str, Picture] = {}
     for cell, arms in cells.items():

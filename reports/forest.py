@@ -9,34 +9,27 @@ from matplotlib.transforms import blended_transform_factory
 
 from ablate.analysis.findings import Findings
 from ablate.analysis.runs import Run, by_arm, mean_of
-from ablate.analysis.verdicts import Comparison
+from ablate.analysis.verdicts import Comparison, Effect
 from ablate.records.manifest import cell_label
 from ablate.reports import style, wording
 from ablate.reports.style import Pen, Picture
 
 MAX_ROWS = 30
 WIDE, NARROW, ROW_HEIGHT = 7.5, 4.2, 0.26
-Row = tuple[str, list[float], Comparison | None]
-"""A label, each seed's score minus the baseline's mean, and the comparison. A cell's heading row has no scores."""
+Row = tuple[str, list[float], Effect | None]
+"""A label, each seed's score minus the baseline's mean, and the effect. A cell's heading row has no scores."""
 
 
 def forest(findings: Findings, pens: dict[str, Pen]) -> list[Picture]:
     """Draw one or more figures on the same scale. A cell is never split between figures."""
-    comparisons = {
-        (repr(comparison.cell), comparison.arm): comparison
-        for comparison in findings.comparisons
-        if comparison.effect is not None
-    }
+    comparisons = [effect for effect in findings.effects if effect.effect is not None]
     pages: list[list[Row]] = []
-    for arms in by_arm(findings.runs) if comparisons else ():
-        rows = _rows(arms, comparisons, findings.manifest.baseline)
+    for rows in _cells(findings) if comparisons else ():
         if not pages or len(pages[-1]) + len(rows) > MAX_ROWS:
             pages.append([])
         pages[-1] += rows
     margin = findings.manifest.criterion.margin or 0
-    bounds = [
-        bound for comparison in comparisons.values() for bound in (comparison.low, comparison.high) if bound is not None
-    ]
+    bounds = [bound for comparison in comparisons for bound in (comparison.low, comparison.high) if bound is not None]
     values = [-margin, margin, *bounds, *(dot for _, dots, _ in chain(*pages) for dot in dots)]
     padding = 0.05 * (max(values) - min(values)) or 1
     limits = min(values) - padding, max(values) + padding
@@ -45,15 +38,23 @@ def forest(findings: Findings, pens: dict[str, Pen]) -> list[Picture]:
     return [Picture(title, wide, narrow=narrow) for wide, narrow in svgs]
 
 
-def _rows(arms: dict[str, list[Run]], comparisons: dict[tuple[str, str], Comparison], baseline: str) -> list[Row]:
-    cell = arms[baseline][0].variant.cell
-    rows: list[Row] = [(cell_label(cell), [], None)] if cell else []
-    for arm in dict.fromkeys((baseline, *arms)):
-        scores = [run.score for run in arms[arm] if run.score is not None]
-        comparison = comparisons.get((repr(cell), arm))
-        centre = comparison.mean_baseline if comparison else mean_of(scores) if arm == baseline else None
-        rows += [] if centre is None else [(arm, [score - centre for score in scores], comparison)]
-    return rows
+def _cells(findings: Findings) -> list[list[Row]]:
+    manifest, cells = findings.manifest, []
+    for arms in by_arm(findings.runs):
+        cell = arms[manifest.baseline][0].variant.cell
+        rows: list[Row] = [(cell_label(cell), [], None)] if cell else []
+        if not manifest.fractional:
+            rows += _row(manifest.baseline, arms[manifest.baseline], arms[manifest.baseline], None)
+        for change, effect in zip(findings.changes, findings.effects, strict=True):
+            if change.cell == cell and effect.effect is not None:
+                rows += _row(change.name, change.runs, change.baseline_runs, effect)
+        cells.append(rows)
+    return cells
+
+
+def _row(label: str, runs: list[Run], baseline_runs: list[Run], effect: Effect | None) -> list[Row]:
+    centre = effect.mean_baseline if isinstance(effect, Comparison) else mean_of(run.score for run in baseline_runs)
+    return [] if centre is None else [(label, [run.score - centre for run in runs if run.score is not None], effect)]
 
 
 def _draw(
@@ -62,7 +63,10 @@ def _draw(
     """Return the plot as SVG. The narrow version omits the verdicts, which are also in the table."""
     height, max_label_length = 0.6 + ROW_HEIGHT * len(rows), 32 if width == WIDE else 24
     labels = [style.short(label, max_label_length) for label, dots, _ in rows if dots]
-    verdicts = [wording.label(comparison) if comparison and width == WIDE else "" for *_, comparison in rows]
+    verdicts = [
+        wording.label(comparison) + ", barely acted" * comparison.barely_acted if comparison and width == WIDE else ""
+        for *_, comparison in rows
+    ]
     left, right = ((0.2 + 0.07 * max(map(len, texts), default=0)) / width for texts in (labels, verdicts))
     with style.styled():
         figure = Figure((width, height))
@@ -83,7 +87,7 @@ def _draw(
                     **text_position,
                 )
                 continue
-            colour = pens[label].colour
+            colour = pens[label].colour if label in pens else style.COLOURS[0]
             axes.text(left - 0.01, y, style.short(label, max_label_length), ha="right", va="center", **text_position)
             axes.plot(dots, [y + 0.24 * bool(comparison)] * len(dots), "o", color=colour, alpha=0.5, ms=3.2, mew=0)
             if comparison:

@@ -8,11 +8,11 @@ from urllib.parse import quote
 
 from ablate.analysis.curves import Axis, band
 from ablate.analysis.findings import Findings
-from ablate.analysis.runs import Run, by_arm
-from ablate.analysis.verdicts import Comparison
+from ablate.analysis.runs import Run, by_arm, by_cell
+from ablate.analysis.verdicts import Comparison, MainEffect
 from ablate.records import files
 from ablate.records.manifest import INDEX_HTML, REPORT_HTML, REPORT_JSON, Criterion, cell_label, flatten, label_in, show
-from ablate.reports import figures, style, tables
+from ablate.reports import answers, figures, style, tables
 from ablate.reports.claims import update_claims
 from ablate.reports.forest import forest
 from ablate.reports.rendering import render
@@ -28,7 +28,6 @@ DIAGNOSTICS = {
     "update/grad_norm": "Gradient norm",
     "critic/explained_variance": "Critic's explained variance",
 }
-MAX_ANSWERS = 4
 
 
 def write_report(findings: Findings, out: Path) -> Path:
@@ -36,12 +35,15 @@ def write_report(findings: Findings, out: Path) -> Path:
     manifest, pens = findings.manifest, style.pens(findings.manifest)
     metric, goal = manifest.criterion.metric, manifest.criterion.goal
     curves = {axis: _curves(findings, metric, TITLES.get(metric, metric), axis, pens) for axis in get_args(Axis)}
+    curves["seeds"] = _seed_curves(findings, TITLES.get(metric, metric), pens)
     page = render(
         "report.html.j2",
         sweep=manifest,
         criterion=manifest.criterion,
         findings=findings,
-        answers=_headline_comparisons(findings.comparisons),
+        answers=(all_answers := answers.answers(findings)),
+        headlines=answers.headlines(all_answers),
+        headline_traps=answers.headline_traps(findings),
         pens=pens,
         forest=forest(findings, pens),
         grid=_grid(findings.comparisons),
@@ -69,22 +71,16 @@ def _write_index(out: Path) -> None:
     for path in sorted(out.glob(f"*/{REPORT_JSON}")):
         with suppress(ValueError, KeyError):  # Another sweep's damaged report must not prevent this one.
             report = files.read_json(path) or {}
-            comparisons = [Comparison.model_validate(entry) for entry in report["comparisons"]]
+            effects = (
+                [MainEffect.model_validate(entry) for entry in report["main_effects"]]
+                if report.get("fractional")
+                else [Comparison.model_validate(entry) for entry in report["comparisons"]]
+            )
             criterion = Criterion(**{key: report[key] for key in Criterion.model_fields})
-            parsed = {"criterion": criterion, "comparisons": comparisons, "answers": _headline_comparisons(comparisons)}
+            parsed = {"comparisons": effects, "answers": answers.headlines(answers.brief_answers(effects, criterion))}
             sweeps.append(report | parsed | {"link": f"{quote(path.parent.name)}/{REPORT_HTML}"})
     if len(sweeps) > 1:
         files.write_atomically(out / INDEX_HTML, render("index.html.j2", sweeps=sweeps).encode(errors="replace"))
-
-
-def _headline_comparisons(comparisons: list[Comparison]) -> list[Comparison]:
-    """The comparisons to show first: all if there are few, or else the largest effects, `helps` and `hurts` first."""
-    if len(comparisons) <= MAX_ANSWERS:
-        return comparisons
-    ranked = sorted(
-        comparisons, key=lambda comparison: (comparison.verdict not in ("helps", "hurts"), -abs(comparison.effect or 0))
-    )
-    return ranked[: MAX_ANSWERS - 1]
 
 
 def _grid(comparisons: list[Comparison]) -> dict[str, Any] | None:
@@ -96,9 +92,27 @@ def _grid(comparisons: list[Comparison]) -> dict[str, Any] | None:
     return {"arms": arms, "cells": cells, "comparisons": by_arm_and_cell} if len(cells) > 1 else None
 
 
+def _groups(findings: Findings) -> list[dict[str, list[Run]]]:
+    """The runs that share a line in a figure. A fractional factorial has too many rows, so a cell's runs share one."""
+    if findings.manifest.fractional:
+        return [{style.ALL_RUNS: runs} for runs in by_cell(findings.runs)]
+    return by_arm(findings.runs)
+
+
+def _seed_curves(findings: Findings, title: str, pens: dict[str, Pen]) -> dict[str, Picture]:
+    metric = findings.manifest.criterion.metric
+    cells = {
+        cell_label(next(iter(arms.values()))[0].variant.cell): {
+            arm: [curve for run in runs if (curve := band([run], metric))] for arm, runs in arms.items()
+        }
+        for arms in _groups(findings)
+    }
+    return figures.seed_curves(cells, f"{title}, each seed", pens)
+
+
 def _curves(findings: Findings, metric: str, title: str, axis: Axis, pens: dict[str, Pen]) -> dict[str, Picture]:
     cells = {}
-    for arms in by_arm(findings.runs):
+    for arms in _groups(findings):
         if bands := {arm: arm_band for arm, runs in arms.items() if (arm_band := band(runs, metric, axis))}:
             cells[cell_label(next(iter(arms.values()))[0].variant.cell)] = bands
     return figures.curves(cells, title, axis, pens)
@@ -107,7 +121,7 @@ def _curves(findings: Findings, metric: str, title: str, axis: Axis, pens: dict[
 def _diagnostics(findings: Findings, pens: dict[str, Pen]) -> dict[str, list[Picture]]:
     """Draw the diagnostic figures, grouped by cell."""
     shares: dict[str, dict[str, list[float]]] = {}
-    for entry in findings.diagnostics:
+    for entry in () if findings.manifest.fractional else findings.diagnostics:
         shares.setdefault(cell_label(entry["cell"]), {})[entry["arm"]] = entry["probabilities"]
     titles = {
         name: title for name, title in (TITLES | DIAGNOSTICS).items() if name != findings.manifest.criterion.metric

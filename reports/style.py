@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from ablate.records.manifest import Manifest
 from ablate.terminal import printable
 
+ALL_RUNS = "all runs"
 BASELINE_COLOUR = "#333333"
 MARGIN_COLOUR = "#e3e9f0"
 # The Okabe-Ito palette for colour-blind readers, without yellow. Further arms reuse the colours with other line styles.
@@ -51,6 +52,8 @@ class Picture:
 
 def pens(manifest: Manifest) -> dict[str, Pen]:
     """Assign each arm the colour and line style that it has in every figure."""
+    if manifest.fractional:
+        return {ALL_RUNS: Pen(COLOURS[0], "solid")}
     arms = dict.fromkeys(variant.arm for variant in manifest.variants if variant.arm != manifest.baseline)
     others = {arm: Pen(COLOURS[n % len(COLOURS)], LINES[n // len(COLOURS) % len(LINES)]) for n, arm in enumerate(arms)}
     return {manifest.baseline: Pen(BASELINE_COLOUR, "solid"), **others}

@@ -3,10 +3,12 @@
 from typing import Any
 
 from ablate.analysis.findings import Findings
+from ablate.analysis.mechanisms import Mechanism
 from ablate.analysis.runs import Run, by_arm, mean_of, over_steps
-from ablate.analysis.verdicts import Tested
+from ablate.analysis.verdicts import Effect, Tested
 from ablate.records.manifest import Cell, Search, cell_label, show
-from ablate.reports import wording
+from ablate.reports import style, wording
+from ablate.reports.answers import metric_name
 from ablate.reports.exports import NumberText, ReportTable
 
 
@@ -41,6 +43,31 @@ def tables(findings: Findings) -> dict[str, ReportTable]:
             | {"Contrast": f"{interaction.by}: {' minus '.join(interaction.levels)}"}
             | _test(interaction, "Difference")
             for interaction in findings.interactions
+        ],
+        "mechanisms": [_mechanism(entry) for entry in findings.mechanisms],
+        "aliases": [
+            {"Cell": cell_label(fit.cell), "Effects that share a column": " = ".join(map(" x ".join, alias.effects))}
+            | {"Their sum": _number(alias.effect, signed=True)}
+            for fit in findings.fits
+            for alias in fit.aliases
+        ],
+        "residuals": [
+            {"Cell": cell_label(fit.cell), "Row": run.arm, "Seed": NumberText(run.seed), "Score": _number(run.score)}
+            | {"Residual": _number(run.residual, signed=True)}
+            for fit in findings.fits
+            for run in fit.residuals
+        ],
+        "disagreements": [
+            _subject(entry["cell"], entry["arm"])
+            | {"Evaluation set": entry["set"] * has_named_sets, "Question": style.short(entry["question"], 300)}
+            | {"Baseline score": _number(entry["score_baseline"]), "Arm score": _number(entry["score"])}
+            for entry in findings.disagreements
+        ],
+        "costs": [
+            _subject(entry["cell"], entry["arm"])
+            | {"Runs": NumberText(entry["runs"]), "Generated tokens": NumberText(f"{entry['tokens']:.0f}")}
+            | {"Device-hours": NumberText(f"{entry['device_hours']:.3g}")}
+            for entry in findings.costs
         ],
         "acted": [row for runs in arms if (row := _trick_activity(runs))],
         "clipped": [_clipped(entry) for entry in findings.diagnostics],
@@ -92,7 +119,23 @@ def _interval(estimate: dict[str, Any], title: str = "Effect") -> dict[str, str]
 def _test(result: Tested, title: str = "Effect") -> dict[str, str]:
     p_values = {"p-value (difference)": result.p_adjusted, "p-value (equivalence)": result.p_equivalent_adjusted}
     p_columns = {heading: NumberText("" if p is None else wording.p_value(p)) for heading, p in p_values.items()}
-    return {"Verdict": wording.label(result)} | _interval(result.model_dump(), title) | p_columns
+    estimate = _interval(result.model_dump(), title)
+    if result.confidence != 0.95:  # Under looks, each comparison has a level of its own.
+        estimate = dict(zip((title, "Low", "High"), estimate.values(), strict=True))
+        estimate["Confidence"] = NumberText(wording.confidence(result))
+    bound = {"Gains at most": _number(result.at_most, signed=True)} if isinstance(result, Effect) else {}
+    return {"Verdict": wording.label(result)} | estimate | bound | p_columns | {"Assuming": result.assumption}
+
+
+def _mechanism(entry: Mechanism) -> dict[str, str]:
+    numbers = {"Baseline": entry.mean_baseline, "With the change": entry.mean, "Effect": entry.effect}
+    numbers |= {"95% low": entry.low, "95% high": entry.high}
+    return (
+        _subject(entry.cell, entry.arm)
+        | {"Metric": metric_name(entry.metric), "Verdict": "" if entry.p is None else entry.verdict}
+        | {heading: NumberText("" if value is None else f"{value:.3g}") for heading, value in numbers.items()}
+        | {"p-value": NumberText("" if entry.p_adjusted is None else wording.p_value(entry.p_adjusted))}
+    )
 
 
 def _trick_activity(runs: list[Run]) -> dict[str, str]:

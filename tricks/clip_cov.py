@@ -19,6 +19,8 @@ class ClipCov(TokenMask):
     low < cov < high. The number dropped is `share` of all the mini-batch's tokens, and at least one. Dropped tokens
     still count in the loss's denominator, and keep their penalties.
 
+    To make it act more, raise its `share`, or widen the range from `low` to `high`.
+
     Source: "The Entropy Mechanism of RL for Reasoning Language Models", arXiv:2505.22617.
     """
 

@@ -16,6 +16,8 @@ class DualClip(Surrogate, OffPolicy):
 
     Token loss = min(PPO's loss, -c A) where A < 0. verl always applies this cap.
 
+    To make it act more, lower its `c`, or raise train.epochs, train.minibatches or train.lr.
+
     Source: dual-clip PPO, arXiv:1912.09729.
     """
 

@@ -18,6 +18,9 @@ class DynamicSampling(GroupFilter):
     Keep a group if std(raw scores) > 0. If the batch is still not full after `max_rounds` rounds of sampling, the run
     ends with the status `starved`.
 
+    To make it act more, use easier or harder data, or a smaller rollout.group_size, so that more groups
+    have equal scores.
+
     Source: DAPO, arXiv:2503.14476.
     """
 

@@ -16,6 +16,8 @@ class EntropyBonus(TokenPenalty):
 
     Token loss -= coef x entropy, where the entropy is over the whole vocabulary at the sampling temperature.
 
+    To make it act more, raise its `coef`.
+
     Source: PPO, arXiv:1707.06347.
     """
 

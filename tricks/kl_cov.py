@@ -19,6 +19,8 @@ class KlCov(SelectivePenalty, OffPolicy):
     cov, and at least one, token loss += coef x |logp - old_logp|. The published method does not clip, so add no_clip to
     match it.
 
+    To make it act more, raise its `share` or its `coef`.
+
     Source: "The Entropy Mechanism of RL for Reasoning Language Models", arXiv:2505.22617.
     """
 

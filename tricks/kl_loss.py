@@ -19,6 +19,8 @@ class KlLoss(TokenPenalty):
     k3 = exp(-d) + d - 1. `full` is the exact KL over the vocabulary, which the caller passes as `ref_kl`. As a loss,
     k1 has an expected gradient of 0 on on-policy samples, so it does not constrain the policy.
 
+    To make it act more, raise its `coef`.
+
     Source: GRPO, in DeepSeekMath, arXiv:2402.03300, which uses k3.
     """
 

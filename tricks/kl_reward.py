@@ -22,6 +22,8 @@ class KlReward(TokenReward):
     coef *= 1 + clip(kl / target - 1, -0.2, 0.2) x responses / horizon, where kl is each response's mean token KL,
     averaged over the responses.
 
+    To make it act more, raise its `coef`.
+
     Source: Ziegler et al., arXiv:1909.08593.
     """
 

@@ -15,6 +15,8 @@ class OverlongFilter(TokenMask):
     They are removed from both the numerator and the denominator of the loss. Their rewards still count in the mean and
     the std, as in ROLL, unless `in_statistics` is false.
 
+    To make it act more, lower rollout.max_tokens, so that more responses are truncated.
+
     Source: DAPO, arXiv:2503.14476.
     """
 

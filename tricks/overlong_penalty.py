@@ -18,6 +18,8 @@ class OverlongPenalty(RewardTerm):
     r += factor x min(0, -(length - (max_tokens - buffer)) / buffer). `buffer` is a number of tokens, and defaults to
     one fifth of max_tokens.
 
+    To make it act more, lower rollout.max_tokens, or raise its `buffer`.
+
     Source: DAPO, arXiv:2503.14476.
     """
 

@@ -19,6 +19,8 @@ class TruncatedIs(Correction):
     rollouts and such truncation are all used together, the weight is off by the ratio of the probability masses that
     the two policies keep.
 
+    To make it act more, sample with vLLM or in bf16, or add stale_rollouts to both arms.
+
     Source: truncated importance sampling, as in verl's rollout correction.
     """
 

@@ -11,7 +11,7 @@ import typer
 
 import ablate
 from ablate.cli import INTERRUPTED, RUN_FAILED, setup_commands
-from ablate.cli.options import DEFAULT_OUT, SPEC_HELP, Jobs, Json, Out, Profile, RunId, Seeds, Sweep
+from ablate.cli.options import DEFAULT_OUT, SPEC_HELP, Jobs, Json, Margin, Out, Profile, Ray, RunId, Seeds, Sweep
 from ablate.errors import InputError
 from ablate.terminal import tell
 
@@ -54,9 +54,7 @@ def run(
     out: Out = DEFAULT_OUT,
     rerun: Annotated[bool, typer.Option("--rerun", help="Train cached runs again and replace them.")] = False,
     jobs: Jobs = None,
-    ray: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Run on an existing Ray cluster: auto or HOST:PORT.")
-    ] = None,
+    ray: Ray = None,
     max_hours: Annotated[
         float | None, typer.Option(metavar="H", help="Start no new runs after H hours. Runs in progress finish.")
     ] = None,
@@ -100,7 +98,6 @@ def plan(
     from ablate.cli.plans import print_plan
     from ablate.launch.probe import time_steps
     from ablate.planning.estimates import estimate
-    from ablate.planning.seed_counts import estimate_power
     from ablate.spec.spec import load_spec
     from ablate.sweep.stages import Stages
 
@@ -108,7 +105,36 @@ def plan(
     loaded = load_spec(spec, overrides, profile, _seeds(seeds))
     planned = Stages(loaded, out, True if gpu_gib else None).plan()
     costs = estimate(planned, out, gpu_gib=gpu_gib, probe=time_steps if probe else None)
-    print_plan(planned, costs, estimate_power(planned.manifest, out, loaded.spread), out, as_json=as_json)
+    print_plan(planned, costs, out, as_json=as_json)
+
+
+@app.command()
+def screen(
+    arguments: Annotated[list[str], typer.Argument(metavar="SPEC [KEY=VALUE...]", help=SPEC_HELP)],
+    at: Annotated[
+        list[int] | None,
+        typer.Option(
+            metavar="STEP", help="Measure after this many steps. Repeatable. By default at 0, 1/3 and 2/3 of a run."
+        ),
+    ] = None,
+    catalogue: Annotated[
+        bool, typer.Option("--catalogue", help="Screen every known trick instead of the sweep's arms.")
+    ] = False,
+    profile: Profile = None,
+    seeds: Seeds = None,
+    out: Out = DEFAULT_OUT,
+    rerun: Annotated[bool, typer.Option("--rerun", help="Measure again, even if this screen is cached.")] = False,
+    jobs: Jobs = None,
+    ray: Ray = None,
+    as_json: Json = False,
+) -> None:
+    """Rank the arms by how far one step of each moves the update."""
+    from ablate.cli.screening import run_screen
+    from ablate.spec.spec import load_spec
+
+    spec, overrides = _one_sweep("screen", arguments)
+    loaded = load_spec(spec, overrides, profile, _seeds(seeds))
+    run_screen(loaded, at or [], out, jobs, ray, catalogue=catalogue, rerun=rerun, as_json=as_json)
 
 
 app.command()(setup_commands.tricks)
@@ -126,14 +152,29 @@ def status(sweep: Sweep = None, out: Out = DEFAULT_OUT, as_json: Json = False) -
 
 
 @app.command()
-def report(sweep: Sweep = None, out: Out = DEFAULT_OUT, as_json: Json = False) -> None:
-    """Regenerate the report from the stored runs."""
+def report(
+    sweep: Sweep = None,
+    metric: Annotated[str | None, typer.Option(metavar="NAME", help="Compare the arms on this metric.")] = None,
+    goal: Annotated[str | None, typer.Option(metavar="max|min", help="Whether higher or lower is better.")] = None,
+    margin: Margin = None,
+    paired: Annotated[bool | None, typer.Option("--paired/--no-paired", help="Whether to match runs by seed.")] = None,
+    score_last: Annotated[int | None, typer.Option(metavar="N", help="Score a run by its last N evaluations.")] = None,
+    out: Out = DEFAULT_OUT,
+    as_json: Json = False,
+) -> None:
+    """Regenerate the report from the stored runs.
+
+    Another metric, margin or pairing gives a separate report, which is marked as chosen after the runs.
+    """
     from ablate import api
+    from ablate.analysis.post_hoc import with_criterion
     from ablate.cli.plans import stored_sweeps
     from ablate.cli.verdicts import print_verdicts
 
     if not (manifests := stored_sweeps(sweep, out)):
         raise InputError(f"there is no sweep in {out}. Use `ablate run` first, or set --out.")
+    choices = {"metric": metric, "goal": goal, "margin": margin, "paired": paired, "score_last": score_last}
+    manifests = [with_criterion(manifest, choices, out) for manifest in manifests]
     print_verdicts([api.report(manifest, out) for manifest in manifests], out, as_json=as_json)
 
 
@@ -166,8 +207,9 @@ def compare(
     decimal: Annotated[
         str | None, typer.Option(metavar="MARK", help="Decimal separator, '.' or ','. Detected by default.")
     ] = None,
-    margin: Annotated[
-        float | None, typer.Option(metavar="M", help="The smallest effect that matters, in the units of the score.")
+    margin: Margin = None,
+    spread: Annotated[
+        float | None, typer.Option(metavar="S", help="The standard deviation over seeds, for arms with one run.")
     ] = None,
     goal: Annotated[
         str, typer.Option(metavar="max|min", help="Whether higher (max) or lower (min) scores are better.")
@@ -195,7 +237,7 @@ def compare(
     columns = Columns(arm, seed, score, step, cell, decimal)
     criterion_fields = {"margin": margin, "goal": goal, "paired": paired, "score_last": score_last}
     _run_and_print(
-        lambda: [comparison.compare(source, baseline, columns, name, question, out, **criterion_fields)],
+        lambda: [comparison.compare(source, baseline, columns, name, question, out, spread, **criterion_fields)],
         out,
         as_json=as_json,
     )

@@ -31,11 +31,14 @@ def compare(
     name: str | None,
     question: str,
     out: Path,
+    spread: float | None,
     **criterion_fields: Any,
 ) -> Findings:
     """`source` is a file, or the name of an MLflow experiment. `criterion_fields` are passed to `Criterion`."""
     criterion = build(Criterion, {"metric": columns.score, **criterion_fields})
     check_decimal(columns.decimal)
+    if spread is not None and not 0 < spread < 1e100:
+        raise InputError(f"should be a standard deviation above 0, but is {spread}.", Origin("--spread"))
     name = _free_name(name, source.stem if isinstance(source, Path) else source, out)
     if isinstance(source, Path):
         results, notes = external_runs.from_rows(read_rows(source, [columns.arm, columns.seed, columns.score]), columns)
@@ -44,7 +47,9 @@ def compare(
 
         results, notes = external_runs.from_mlflow(read_experiment(out, source, columns.score), columns)
     command = shlex.join(["ablate", *sys.argv[1:]])
-    findings = external_runs.judge(results, baseline, criterion, notes, name=name, question=question, command=command)
+    findings = external_runs.judge(
+        results, baseline, criterion, notes, spread, name=name, question=question, command=command
+    )
     write_report(findings, out)
     return findings
 

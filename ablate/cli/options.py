@@ -16,9 +16,16 @@ Profile = Annotated[
     str | None, typer.Option(metavar="P", help="A built-in profile (lab, small, paper or own), or a profile file.")
 ]
 Seeds = Annotated[
-    str | None, typer.Option(metavar="N", help="Override the sweep's seeds with a count, or a list such as [7,9].")
+    str | None,
+    typer.Option(
+        metavar="N", help="Override the sweep's seeds with a count, a list such as [7,9], or '{looks: [3, 5]}'."
+    ),
 ]
 Jobs = Annotated[int | None, typer.Option(metavar="N", help="The maximum number of concurrent runs.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on an existing Ray cluster: auto or HOST:PORT.")]
+Margin = Annotated[
+    float | None, typer.Option(metavar="M", help="The smallest effect that matters, in the units of the score.")
+]
 Sweep = Annotated[str | None, typer.Argument(help="A sweep's name or file. By default, every sweep in --out.")]
 RunId = Annotated[str, typer.Argument(help="A run id, or a prefix of one.")]
 

@@ -4,14 +4,14 @@ import os
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ablate.cli.output import say, say_json, say_table
 from ablate.launch.stalls import stall_of
 from ablate.planning.cache_misses import cache_misses, void_runs
 from ablate.planning.estimates import Costs
 from ablate.planning.plan import Plan
-from ablate.planning.seed_counts import PowerEstimate
+from ablate.planning.power import PowerEstimate, estimate_power, measured_spreads
 from ablate.records.manifest import (
     TRIALS,
     Manifest,
@@ -23,6 +23,9 @@ from ablate.records.manifest import (
 )
 from ablate.records.run_folder import RESULTS, Outcome, RunFolder, stored_ids
 from ablate.spec.yaml_nodes import load_file
+
+if TYPE_CHECKING:
+    from ablate.planning.design_costs import DesignCosts
 
 
 def stored_sweeps(sweep: str | None, out: Path) -> list[Manifest]:
@@ -42,9 +45,14 @@ def stored_trials(sweep: str | None, out: Path) -> list[Manifest]:
     return [manifest.model_copy(update={"name": f"{manifest.name}, trials"}) for manifest in manifests]
 
 
-def print_plan(plan: Plan, estimate: Costs, power: PowerEstimate | None, out: Path, *, as_json: bool) -> None:
+def print_plan(plan: Plan, estimate: Costs, out: Path, *, as_json: bool) -> None:
     manifest, misses = plan.manifest, cache_misses(plan, out)
-    runs = _runs(manifest, out)
+    runs, spreads = _runs(manifest, out), measured_spreads(manifest, out)
+    power, designs = estimate_power(manifest, spreads), None
+    if manifest.criterion.margin:
+        from ablate.planning.design_costs import design_costs  # It imports scipy.
+
+        designs = design_costs(plan, spreads, estimate.hours_per_run)
     cached = {run["id"] for run in runs if run["status"] in RESULTS}
     if as_json:
         say_json(
@@ -59,32 +67,47 @@ def print_plan(plan: Plan, estimate: Costs, power: PowerEstimate | None, out: Pa
                 "no_longer_cached": list(map(asdict, misses)),
                 "estimate": asdict(estimate),
                 "power": power and asdict(power),
+                "designs": designs and asdict(designs),
             }
         )
         return
     say(f"{manifest.name}: {manifest.question}" if manifest.question else manifest.name)
     criterion = manifest.criterion
     margin = f"margin {criterion.margin}" if criterion.margin else "no margin"
-    say(
-        f"Profile {manifest.profile}. Metric {criterion.metric} ({criterion.goal}), {margin}. Seeds {manifest.seeds}.\n"
-    )
+    seeds = "Each run has its own seed" if manifest.fractional else f"Seeds {manifest.seeds}"
+    say(f"Profile {manifest.profile}. Metric {criterion.metric} ({criterion.goal}), {margin}. {seeds}.\n")
     rows = []
     for variant in manifest.variants:
         difference = "\n".join(map(str, variant.differences)) or ("other seeds" if variant.seeds else "none")
+        if manifest.fractional:  # A row's name lists its factors.
+            difference = ""
         if variant.arm == manifest.baseline:
             tricks = [value for key, value in variant.config.items() if key.startswith("tricks.")]
             difference = f"the baseline: {variant.config['model.path']} with {', '.join(tricks) or 'no tricks'}"
         cached_count = f"{len(cached.intersection(variant.run_ids))}/{len(variant.run_ids)}"
         rows.append((cell_label(variant.cell), variant.arm, cached_count, difference))
-    say_table(("cell", "arm", "cached", f"difference from {manifest.against()}"), rows)
+    say_table(
+        (
+            "cell",
+            "arm",
+            "cached",
+            f"difference from {manifest.baseline if manifest.fractional else manifest.against()}",
+        ),
+        rows,
+    )
     total = len({run["id"] for run in runs})
     say(f"\n{total} runs: {len(cached)} cached, {total - len(cached)} to run.")
+    if manifest.looks and len(manifest.seeds) < manifest.looks[-1] and len(cached) < total:
+        say(f"That is up to the next look. An arm with no verdict goes on, to at most {manifest.looks[-1]} seeds.")
+    if manifest.branch_at:
+        say(f"The first {manifest.branch_at} steps are trained once per seed, and every arm continues from them.")
     for line in (*misses, *void_runs(plan, out)):
         say(str(line))
     if len(cached) < total:
         _print_estimate(estimate)
     if manifest.tests():
         _print_power(power)
+        _print_designs(designs)
     for line in (*manifest.notes, *(f"Trap in {trap}" for trap in manifest.traps)):
         say(line)
 
@@ -97,7 +120,7 @@ def _print_power(power: PowerEstimate | None) -> None:
         )
         return
     say(
-        f"Power: with {power.seeds} seeds and a std over seeds of {power.spread:.3g} (from {power.spread_from}), a "
+        f"Power: with this design and a std over seeds of {power.spread:.3g} (from {power.spread_from}), a "
         f"comparison has 80% power to detect an effect of {power.detectable_effect:.3g}."
     )
     if power.chance_at_the_margin is not None:
@@ -106,6 +129,32 @@ def _print_power(power: PowerEstimate | None) -> None:
             f"{power.chance_at_the_margin:.0%} if it equals the margin, "
             f"and {power.chance_at_twice_the_margin:.0%} if it is twice the margin."
         )
+
+
+def _print_designs(designs: "DesignCosts | None") -> None:
+    if designs is None:
+        say("Set a `margin` to see what each design would cost.")
+        return
+    assumed = f"a std over seeds of {designs.spread:.3g} (from {designs.spread_from})"
+    if not designs.options:
+        say(f"With {assumed}, no design of a practical size can show an effect to be within the margin.")
+        return
+    say(f"\nThe cost of an 80% chance of a verdict for an arm with no effect, with {assumed}:\n")
+    say_table(
+        ("design", "runs", "at most", "run-hours", "in the sweep file", "note"),
+        (
+            (
+                option.design,
+                f"{option.runs:.0f}",
+                f"{option.most_runs:.0f}" * (option.most_runs != option.runs),
+                "" if option.hours is None else f"{option.hours:,.2f}",
+                option.setting,
+                "; ".join(filter(None, ("recommended" * option.recommended, option.caveat))),
+            )
+            for option in designs.options
+        ),
+    )
+    say()
 
 
 def _print_estimate(estimate: Costs) -> None:

@@ -13,6 +13,7 @@ from ablate.records.manifest import CLAIMS_HTML, INDEX_HTML, REPORT_HTML, cell_l
 if TYPE_CHECKING:
     from ablate.analysis.claims import CheckedClaim
     from ablate.analysis.findings import Findings
+    from ablate.analysis.verdicts import Effect
 
 
 def print_verdicts(sweeps: list[Findings], out: Path, *, as_json: bool) -> None:
@@ -40,6 +41,7 @@ def print_claims(claims: list[CheckedClaim], page: Path) -> None:
 
 def _print_sweep(findings: Findings, out: Path) -> None:
     from ablate.reports import wording
+    from ablate.reports.answers import answers, headlines
 
     manifest = findings.manifest
     statuses = Counter(run.outcome.status for run in findings.runs)
@@ -53,25 +55,40 @@ def _print_sweep(findings: Findings, out: Path) -> None:
         notes.append(
             f"{label_in(search.arm, search.cell)} uses the settings of the best trial ({search.best}): {settings}"
         )
-    for comparison in findings.comparisons:
-        if caveats := wording.caveats(comparison, manifest.criterion):
-            notes.append(f"{label_in(comparison.arm, comparison.cell)}: {' '.join(caveats)}")
     if notes := notes + wording.main_effects_and_interactions(findings):
         say("\n".join(notes) + "\n")
-    if findings.comparisons:
+    all_answers = answers(findings)
+    for answer in headlines(all_answers):
+        heading = f"{cell_label(answer.effect.cell)}: " * bool(answer.effect.cell) + answer.sentence
+        say("\n  ".join(filter(None, (heading, answer.reasons, answer.caveats, answer.limits))) + "\n")
+    if findings.effects:
+        interval = "interval" if manifest.looks else "95% interval"
         say_table(
-            ("cell", "arm", "seeds", "effect", "95% interval", "verdict"),
+            ("cell", "factor" if manifest.fractional else "arm", "seeds", "effect", interval, "note", "verdict"),
             (
                 (
-                    cell_label(comparison.cell),
-                    comparison.arm,
-                    f"{comparison.n} vs {comparison.n_baseline}",
-                    wording.number(comparison.effect, signed=True),
-                    wording.interval(comparison),
-                    wording.label(comparison),
+                    cell_label(effect.cell),
+                    change.name,
+                    f"{effect.n} vs {effect.n_baseline}",
+                    wording.number(effect.effect, signed=True),
+                    wording.interval(effect) + f" ({wording.confidence(effect)})" * bool(manifest.looks),
+                    _note(effect),
+                    wording.label(effect),
                 )
-                for comparison in findings.comparisons
+                for change, effect in zip(findings.changes, findings.effects, strict=True)
             ),
         )
         say()
+    if findings.confirmation:
+        say(f"This sweep would confirm the chosen recipe on fresh seeds:\n\n{findings.confirmation}")
     say(f"Report: {out / manifest.name / REPORT_HTML}")
+
+
+def _note(effect: Effect) -> str:
+    notes = {
+        "barely acted": effect.barely_acted,
+        f"{effect.direction}, by less than the margin": effect.verdict == "equivalent" and effect.direction,
+        "gains less than the margin": effect.verdict == "inconclusive" and effect.gain_below_margin,
+        f"assuming {effect.assumption}": effect.assumption,
+    }
+    return "; ".join(note for note, applies in notes.items() if applies)

@@ -15,9 +15,9 @@ from ablate.config.sources import Source
 from ablate.config.types import Count, Few, Many, NotNegative, Positive, Scalar, Share, Text, Tokens, TopP
 from ablate.recipe.inputs import REFERENCE_INPUTS
 from ablate.recipe.plugins import Plugin
-from ablate.recipe.recipe import Recipe, needs
+from ablate.recipe.recipe import Recipe, critic_warmup, needs
 from ablate.recipe.registry import Catalogue
-from ablate.recipe.trick import Workload
+from ablate.recipe.trick import Trick, Workload
 from ablate.values import Value
 
 
@@ -128,6 +128,13 @@ WORKLOAD_KEYS = {
 """The config keys that determine each field of `RunConfig.workload()`."""
 
 
+class Prefix(Value):
+    """The settings under which a run makes its first steps."""
+
+    steps: Many
+    config: "RunConfig"
+
+
 class RunConfig(Value):
     model: ModelConfig
     data: DataConfig
@@ -140,12 +147,51 @@ class RunConfig(Value):
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     log: LogConfig = LogConfig()
+    prefix: Prefix | None = None
+    """Set by `branch_at` and by a trick's `start_at`. The other fields then apply to the steps after it."""
+
+    def phases(self) -> "list[RunConfig]":
+        """The configs that the run follows, in order."""
+        return [*(self.prefix.config.phases() if self.prefix else []), self]
+
+    def at(self, step: int) -> "RunConfig":
+        """The phase that makes this step. Steps count from 1."""
+        return self.prefix.config.at(step) if self.prefix and step <= self.prefix.steps else self
+
+    def branched_from(self, trunk: "RunConfig", steps: int) -> "RunConfig":
+        """This config, with its first `steps` replaced by those of `trunk`."""
+        if self.prefix and self.prefix.steps > steps:
+            prefix = Prefix(steps=self.prefix.steps, config=self.prefix.config.branched_from(trunk, steps))
+        elif self.model_copy(update={"prefix": (head := trunk.at(steps)).prefix}) == head:
+            return head
+        else:
+            prefix = Prefix(steps=steps, config=head)
+        return self.model_copy(update={"prefix": prefix})
+
+    def start_of(self, trick: Trick) -> int:
+        """The number of steps that the run makes before this trick of its last phase starts."""
+        if not self.prefix:
+            return 0
+        return self.prefix.config.start_of(trick) if trick in self.prefix.config.recipe() else self.prefix.steps
+
+    def critic_only_until(self) -> int:
+        """The last step of the critic's warm-up, which counts from the step at which the run got a critic."""
+        if not (warmup := critic_warmup(self.recipe())):
+            return 0
+        phase = self
+        while phase.prefix and "values" in needs(phase.prefix.config.recipe()):
+            phase = phase.prefix.config
+        return warmup + (phase.prefix.steps if phase.prefix else 0)
 
     def recipe(self) -> Recipe:
         return _compose_cached(self.model_dump_json(include={"tricks", "plugins"}))
 
+    def needs(self) -> frozenset[str]:
+        """What the tricks of any phase need."""
+        return frozenset().union(*(needs(phase.recipe()) for phase in self.phases()))
+
     def copies(self) -> Copies:
-        needed = needs(self.recipe())
+        needed = self.needs()
         return Copies(1 + ("values" in needed), int(bool(needed & REFERENCE_INPUTS)), int("held_weights" in needed))
 
     def stored_floats(self, moments: int) -> int:
@@ -182,6 +228,9 @@ class RunConfig(Value):
     def evaluation_steps(self) -> list[int]:
         """The steps after which the policy is evaluated. Step 0 is the untrained policy."""
         return [*range(0, self.train.steps, self.eval.every), self.train.steps]
+
+
+Prefix.model_rebuild()
 
 
 @lru_cache(maxsize=4096)

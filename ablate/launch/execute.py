@@ -16,8 +16,10 @@ from ablate.launch.rerun import Rerun
 from ablate.planning.cache_misses import cache_misses, void_runs
 from ablate.planning.job import Job
 from ablate.planning.plan import Plan
+from ablate.records.checkpoints import damage_in
 from ablate.records.manifest import Manifest
 from ablate.records.run_folder import RESULTS, RunFolder
+from ablate.records.screens import SCREENS
 from ablate.terminal import tell
 from ablate.tracking.mirror import mlflow_enabled
 
@@ -64,8 +66,36 @@ class Executor:
         for line in (*cache_misses(plan, self._out), *([] if self.rerun else void_runs(plan, self._out))):
             tell(str(line))
         plan.manifest.save(self._out)
+        self.supersede(plan)
+        if trunks := plan.trunks_of(job.run_id for job in self._missing(plan)):
+            self._renew_lost_trunks(trunks)
+            self.execute(trunks)
         self.execute(plan)
         return plan.manifest
+
+    def screen(self, plan: Plan) -> None:
+        """Execute a plan of screens, which have a store of their own."""
+        (out := self._out / SCREENS).mkdir(parents=True, exist_ok=True)
+        executor = Executor([plan], self._launcher, out, rerun=self.rerun)
+        executor._deadline = self._deadline
+        executor.execute(plan)
+        executor.finish()
+
+    def has_trained(self, plan: Plan) -> bool:
+        """Whether this command has made any of the plan's runs, and all of them now have a result."""
+        return not self._tried.isdisjoint(plan.jobs) and all(
+            RunFolder(self._out, run_id).outcome().status in RESULTS for run_id in plan.jobs
+        )
+
+    def _renew_lost_trunks(self, trunks: Plan) -> None:
+        """Users may delete a trunk's checkpoint. Without it, every arm would repeat the shared steps."""
+        for job in (job.model_copy(update={"out": str(self._out)}) for job in trunks.jobs.values()):
+            shared, checkpoints = job.config.train.checkpoint_dir, job.checkpoints(job.run_id)
+            is_visible = not shared or os.path.isdir(shared)  # It may exist only on the cluster.
+            if is_visible and checkpoints and job.folder().outcome().status == "finished":
+                with job.folder().claim():
+                    if not checkpoints.complete() or damage_in(checkpoints.complete()[-1]):
+                        job.folder().supersede()
 
     def supersede(self, plan: Plan) -> None:
         """With `--rerun`, make all the old results pending first, so that no report mixes them with new ones."""

@@ -123,7 +123,8 @@ class LocalLauncher:
 
     def _need(self, job: Job) -> Need:
         train = job.config.train
-        return Need(train.ranks * train.threads, train.ranks * self._memory[_config_key(job)], _gpus(job.config))
+        memory = self._memory[_config_key(job)] * (2 if job.screening else 1)  # A screen copies the training state.
+        return Need(train.ranks * train.threads, train.ranks * memory, _gpus(job.config))
 
     def _send(self, action: str, **details: Any) -> None:
         self._fork_server = self._fork_server or processes.start_module("ablate.launch.fork_server")

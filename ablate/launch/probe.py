@@ -16,9 +16,9 @@ PROBE_STEPS = 2
 
 def time_steps(plan: Plan, job: Job) -> Pace:
     probe_settings = {"steps": PROBE_STEPS, "checkpoint_every": None, "keep_optimizer": False, "checkpoint_dir": None}
-    config = job.config.model_copy(update={"train": job.config.train.model_copy(update=probe_settings)})
+    config = job.config.model_copy(update={"train": job.config.train.model_copy(update=probe_settings), "prefix": None})
     with tempfile.TemporaryDirectory(prefix="ablate-") as scratch, closing(LocalLauncher()) as launcher:
-        job = job.replanned(plan.setups[job.run_id].dataset, History(None), config=config, out=scratch)
+        job = job.replanned(plan.setups[job.run_id].dataset, History(None), config=config, out=scratch, trunk=None)
         launcher.check(job)
         list(launcher.run([job], math.inf))
         if (pace := pace_of(job.folder())) is None:

@@ -13,7 +13,7 @@ from rich.text import Text
 from ablate.launch.stalls import stall_of
 from ablate.records.manifest import Manifest, run_label
 from ablate.records.run_folder import RunFolder
-from ablate.spec.spec import TRIAL_SEEDS
+from ablate.spec.seeding import TRIAL_SEEDS
 from ablate.terminal import printable
 
 QUIET_SECONDS = 30
@@ -24,7 +24,7 @@ class Progress:
     def __init__(self, manifest: Manifest, run_ids: Sequence[str], out: Path) -> None:
         runs = {run_id: (variant, seed) for variant, seed, run_id in manifest.runs()}
         self._labels = {run_id: printable(run_label(*runs[run_id])) for run_id in run_ids}
-        self._steps = {run_id: runs[run_id][0].evaluation_steps[-1] for run_id in run_ids}
+        self._steps = {run_id: max(1, runs[run_id][0].evaluation_steps[-1]) for run_id in run_ids}
         # A search trial must not reveal its score on the evaluation set.
         self._metric = "validation/accuracy" if manifest.seeds[0] >= TRIAL_SEEDS else "eval/accuracy"
         self._out = out
@@ -84,7 +84,8 @@ class Progress:
         if outcome.status != "finished":
             return printable(f"{outcome.status}. {outcome.reason} See {folder.log}")
         scores = [row["metrics"][self._metric] for row in folder.rows("metrics") if self._metric in row["metrics"]]
-        return "finished, accuracy " + " -> ".join(f"{score:.3f}" for score in scores[:1] + scores[1:][-1:])
+        accuracies = " -> ".join(f"{score:.3f}" for score in scores[:1] + scores[1:][-1:])
+        return f"finished, accuracy {accuracies}" if accuracies else "finished"
 
     def _print_line(self, text: str) -> None:
         self._console.print(Text(text))

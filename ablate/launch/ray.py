@@ -64,6 +64,11 @@ class RayLauncher:
     def check(self, job: Job) -> None:
         if not _capacity(job):
             raise _too_large(job)
+        if job.trunk and not job.config.train.checkpoint_dir:
+            raise InputError(
+                "on Ray, branch_at shares the first steps through a checkpoint. Set train.checkpoint_dir to a folder "
+                "that every node can use."
+            )
         if job.config.rollout.engine == "vllm" and not self._has_vllm:
             host = Host.options(num_cpus=0).remote()
             self._has_vllm = ray.get(host.has.remote("vllm"))

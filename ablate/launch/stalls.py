@@ -36,6 +36,8 @@ def stall_of(folder: RunFolder) -> str | None:
         return None
     # Before the first step has ended, there is only the first evaluation to go by, so wait longer.
     slowest = max(sum(row["metrics"].get(name, 0) for name in ("time/step", "time/eval")) for row in rows)
-    if quiet < SLOWEST_STEP_FACTOR * slowest * (1 if len(rows) > 1 else SLOWEST_STEP_FACTOR):
+    _, arms = (folder.read("config") or {}).get("hashed", {}).get("screen", (None, []))  # A screen tries each in turn.
+    patience = SLOWEST_STEP_FACTOR * (1 if len(rows) > 1 else SLOWEST_STEP_FACTOR) * (1 + len(arms))
+    if not slowest or quiet < patience * slowest:
         return None
     return f"no step has ended for {timedelta(seconds=round(quiet))}, and the slowest so far took {slowest:.2g} s"

@@ -103,7 +103,8 @@ def _run(job: Job, folder: RunFolder, world: World) -> Outcome:
         )
     checkpoint = world.gather(_prepare_folder(job, folder) if world.is_main else None)[0]
     model_folder = Path(model.folder)
-    record_files = partial(_record_files, job, history.file_readers(config, job.hashed), world, {})
+    readers = list(dict.fromkeys(reader for each in job.configs() for reader in history.file_readers(*each)))
+    record_files = partial(_record_files, job, readers, world, {})
     if job.rescoring:
         source, rescoring = RunFolder(Path(job.out), job.rescoring.source), job.rescoring
         rescore(
@@ -119,7 +120,19 @@ def _run(job: Job, folder: RunFolder, world: World) -> Outcome:
         outcome = source.outcome()
     else:
         checkpoints = job.checkpoints(job.run_id)
-        outcome = train(config, job.seed, model_folder, dataset, folder, world, checkpoints, checkpoint, record_files)
+        outcome = train(
+            config,
+            job.seed,
+            model_folder,
+            dataset,
+            folder,
+            world,
+            checkpoints,
+            checkpoint,
+            record_files,
+            stop_at=job.stop_at,
+            screening=job.screening,
+        )
     record_files()
     return outcome
 
@@ -146,7 +159,7 @@ def _prepare_folder(job: Job, folder: RunFolder) -> Path | None:
     config = job.config
     if job.rerun and (checkpoints := job.checkpoints(job.run_id)):
         checkpoints.prune(0)
-    checkpoint, damage = (None, []) if job.rerun else _latest_whole_checkpoint(job)
+    checkpoint, damage = _latest_whole_checkpoint(job)
     new_provenance = provenance(
         torch.cuda.get_device_name() if config.train.device == "cuda" else None, config.rollout.engine
     )
@@ -183,10 +196,14 @@ def _latest_whole_checkpoint(job: Job) -> tuple[Path | None, list[str]]:
 
 
 def _usable_checkpoints(job: Job) -> Iterator[Path]:
-    """Yield this run's checkpoints, and the final checkpoint of each shorter run with the same settings.
+    """Yield this run's checkpoints, its trunk's, and the final checkpoint of each shorter run with the same settings.
 
     A shorter run's other checkpoints are not used, because it may delete them at any moment.
     """
+    if job.trunk and (trunk := job.checkpoints(job.trunk)):
+        yield from trunk.complete()
+    if job.rerun:
+        return
     if checkpoints := job.checkpoints(job.run_id):
         yield from checkpoints.complete()
     if any(path.endswith(".py") for digests in job.expected_files.values() for path in digests):

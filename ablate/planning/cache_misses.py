@@ -32,7 +32,7 @@ def cache_misses(plan: Plan, out: Path) -> list[CacheMiss]:
     for variant in plan.manifest.variants:
         stale_ids = [
             previous_id
-            for seed, run_id in zip(variant.seeds or plan.manifest.seeds, variant.run_ids, strict=True)
+            for seed, run_id in zip(variant.seeds or plan.manifest.seeds, variant.run_ids, strict=False)
             if (previous_id := previous_ids.get((variant.arm, cell_label(variant.cell), seed), run_id)) != run_id
             and _is_cached(out, previous_id)
             and not _is_cached(out, run_id)

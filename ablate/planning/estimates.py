@@ -7,28 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from ablate import machine, model_traits
+from ablate import machine
 from ablate.config import RunConfig, TrainConfig
 from ablate.planning.job import Job
+from ablate.planning.model_size import Size, size_of
 from ablate.planning.plan import Plan
 from ablate.records.run_folder import RESULTS, RunFolder, stored_ids
 
 GIB = 2**30
 OVERHEAD_BYTES = 3 * GIB  # The CUDA context, kernels, one chunk of logits, and fragmentation.
 PROMPT_TOKENS = 1024
+RUNS_TIMED = 4
 Pace = tuple[float, float]
 """Seconds per training step, and seconds per evaluation."""
 Probe = Callable[[Plan, Job], Pace]
-
-
-@dataclass(frozen=True)
-class Size:
-    parameters: int
-    embedding: int
-    hidden_values: int
-    """Hidden-state values per token, summed over all layers."""
-    kv_values: int
-    """KV-cache values per token."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +34,7 @@ class Costs:
     hours: float | None
     """Time to run the missing runs with as many in parallel as this machine allows."""
     warnings: list[str]
+    hours_per_run: float | None
 
 
 def estimate(plan: Plan, out: Path, *, gpu_gib: float | None = None, probe: Probe | None = None) -> Costs:
@@ -60,6 +53,9 @@ def estimate(plan: Plan, out: Path, *, gpu_gib: float | None = None, probe: Prob
     peak_disk = max((peak for _, peak in disk_per_run), default=0)
     temporary_disk = max((peak - kept for kept, peak in disk_per_run), default=0)
     total_disk = sum(kept for kept, _ in disk_per_run) + min(parallel_runs, len(disk_per_run)) * temporary_disk
+    branches = {job.trunk: job for job in missing if job.trunk}
+    trunks = [job for run_id, job in branches.items() if RunFolder(out, run_id).outcome().status not in RESULTS]
+    total_disk += sum(12 * sizes[job.model.folder].parameters for job in trunks if not job.config.train.checkpoint_dir)
     free_disk = shutil.disk_usage(next(path for path in (out, *out.absolute().parents) if os.path.exists(path))).free
     warnings = []
     if peak_gpu_bytes and capacity and peak_gpu_bytes > capacity:
@@ -72,30 +68,16 @@ def estimate(plan: Plan, out: Path, *, gpu_gib: float | None = None, probe: Prob
         warnings.append(
             f"The sweep needs about {total_disk / GIB:.0f} GiB of disk, and {out} has {free_disk / GIB:.0f} free."
         )
-    hours = _run_hours(plan, missing, started, probe=probe)
+    timed, shared_steps = _paces(plan, missing, started, probe), plan.manifest.branch_at or 0
+    parts = [(job, shared_steps, job.config.train.steps) for job in missing]
+    hours = _hours([*parts, *((job, 0, shared_steps) for job in trunks)], timed)
+    whole_runs = [
+        (job, 0, job.config.train.steps) for job in {id(job.config): job for job in plan.jobs.values()}.values()
+    ]
+    hours_per_run = (total := _hours(whole_runs, timed)) and total / len(whole_runs)
     parallel_hours = None if hours is None else hours / max(1, min(parallel_runs, len(missing)))
     peak_gpu_gib = None if peak_gpu_bytes is None else peak_gpu_bytes / GIB
-    return Costs(peak_gpu_gib, peak_disk / GIB, total_disk / GIB, hours, parallel_hours, warnings)
-
-
-def size_of(folder: Path) -> Size:
-    """Estimate the model's size, assuming a Llama-like decoder. This is close enough for other architectures."""
-    config = model_traits.read(folder, "config.json")
-    config = config.get("text_config") or config
-
-    def first(*names: str, default: int = 0) -> int:
-        return next((config[name] for name in names if type(config.get(name)) is int), default)
-
-    hidden_size, layers = first("hidden_size", "n_embd", "d_model"), first("num_hidden_layers", "n_layer")
-    heads = first("num_attention_heads", "n_head", default=1)
-    head_dim = first("head_dim", default=hidden_size // heads)
-    kv_dim = first("num_key_value_heads", default=heads) * head_dim
-    mlp_size = first("moe_intermediate_size", "intermediate_size", default=4 * hidden_size)
-    mlp_matrices = 3 if "num_key_value_heads" in config else 2  # Newer decoders have a gated MLP.
-    experts = first("num_experts", "num_local_experts", default=1)
-    layer_parameters = 2 * hidden_size * (heads * head_dim + kv_dim) + mlp_matrices * hidden_size * mlp_size * experts
-    embedding = first("vocab_size") * hidden_size * (1 if config.get("tie_word_embeddings", True) else 2)
-    return Size(layers * layer_parameters + embedding, embedding, layers * hidden_size, 2 * layers * kv_dim)
+    return Costs(peak_gpu_gib, peak_disk / GIB, total_disk / GIB, hours, parallel_hours, warnings, hours_per_run)
 
 
 def gpu_bytes(config: RunConfig, size: Size, capacity: float | None) -> float:
@@ -148,21 +130,31 @@ def _max_parallel_runs(train: TrainConfig) -> int:
     return max(1, slots // train.ranks)
 
 
-def _run_hours(plan: Plan, missing: list[Job], started: dict[str, RunFolder], *, probe: Probe | None) -> float | None:
-    """Estimate each run's time from timed runs of the same arm, or else from any timed run with the same model."""
+def _paces(
+    plan: Plan, missing: list[Job], started: dict[str, RunFolder], probe: Probe | None
+) -> dict[object, list[Pace]]:
+    """The paces of timed runs, by config and by model."""
     timed: dict[object, list[Pace]] = {}
     for job in plan.jobs.values():
-        if missing and job.run_id in started and (pace := pace_of(started[job.run_id])):
+        is_wanted = job.run_id in started and len(timed.get(id(job.config), ())) < RUNS_TIMED
+        if is_wanted and (pace := pace_of(started[job.run_id])):
             timed.setdefault(id(job.config), []).append(pace)
             timed.setdefault(job.model, []).append(pace)
-    seconds = 0.0
     for job in missing:
         if probe and job.model not in timed:
             timed[job.model] = [probe(plan, job)]
+    return timed
+
+
+def _hours(parts: list[tuple[Job, int, int]], timed: dict[object, list[Pace]]) -> float | None:
+    """The time for each job's steps from one number to another, by timed runs of its arm, or else of its model."""
+    seconds = 0.0
+    for job, start, end in parts:
         if not (paces := timed.get(id(job.config)) or timed.get(job.model)):
             return None
         step, evaluation = map(fmean, zip(*paces, strict=True))
-        seconds += step * job.config.train.steps + evaluation * len(job.config.evaluation_steps())
+        evaluations = sum(start < n <= end or n == start == 0 for n in job.config.evaluation_steps())
+        seconds += step * (end - start) + evaluation * evaluations
     return seconds / 3600
 
 

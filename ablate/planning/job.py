@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from ablate.config import RunConfig
+from ablate.config.screening import Screening
 from ablate.records import files
 from ablate.records.checkpoints import Checkpoints
 from ablate.records.code_aliases import CodeAlias
@@ -41,12 +42,21 @@ class Job(Value):
     rerun: bool = False
     """Whether `--rerun` has superseded the run's folder. `at_launch` sets it."""
     rescoring: Rescoring | None = None
+    stop_at: int | None = None
+    """Makes the job end after this many steps, with no final weights. It is then a trunk or a screen."""
+    screening: Screening | None = None
+    trunk: str | None = None
+    """The id of the job whose last checkpoint holds this run's first steps. Without it, the run makes them itself."""
     copies: dict[str, str] | None = None
     """On a machine that does not share the user's disk, maps each data file's path to its local copy."""
 
     @property
     def needs_weights(self) -> bool:
         return not (self.rescoring and self.rescoring.regrade)
+
+    @property
+    def is_trunk(self) -> bool:
+        return self.stop_at is not None and not self.screening
 
     def replanned(self, dataset: Dataset, history: History, **changes: Any) -> "Job":
         """A copy with these changes, and with the id that its files and code give it now."""
@@ -56,11 +66,31 @@ class Job(Value):
 
     def ingredients(self, dataset: Dataset) -> dict[str, Any]:
         rescoring = {"rescoring": self.rescoring.model_dump()} if self.rescoring else {}
-        return ingredients.of_run(self.config, self.model, dataset, self.code_aliases) | rescoring
+        return ingredients.of_run(self.config, self.model, dataset, self.code_aliases) | rescoring | self._purpose()
+
+    def partial(self, stop_at: int, screening: Screening | None = None) -> "Job":
+        """The job that makes only the first steps of this one."""
+        job = self.model_copy(update={"stop_at": stop_at, "screening": screening, "trunk": None})
+        hashed = job.hashed | job._purpose()
+        for _, arm_hashed in job.configs():
+            hashed |= {"inputs": hashed.get("inputs", {}) | arm_hashed["inputs"]} if "inputs" in arm_hashed else {}
+        return job.model_copy(update={"hashed": hashed, "run_id": ingredients.run_id(hashed, job.seed)})
+
+    def configs(self) -> list[tuple[RunConfig, dict[str, Any]]]:
+        """Each config whose code the job runs, with its ingredients."""
+        candidates = self.screening.candidates if self.screening else []
+        return [(self.config, self.hashed), *((candidate.config, candidate.hashed) for candidate in candidates)]
+
+    def _purpose(self) -> dict[str, Any]:
+        purpose: dict[str, Any] = {} if self.stop_at is None else {"stop": self.stop_at}
+        if screening := self.screening:
+            purpose["screen"] = [screening.steps, [candidate.key for candidate in screening.candidates]]
+        return purpose
 
     def at_launch(self) -> "Job":
         """A copy that knows what the store says now. Call this with the run's folder claimed."""
-        expected = History(Path(self.out)).expected(self.config, self.hashed)
+        history = History(Path(self.out))
+        expected = {key: digests for each in self.configs() for key, digests in history.expected(*each).items()}
         return self.model_copy(update={"rerun": self.folder().is_superseded(), "expected_files": expected})
 
     def folder(self) -> RunFolder:
@@ -69,7 +99,8 @@ class Job(Value):
     def checkpoints(self, run_id: str) -> Checkpoints | None:
         if shared := self.config.train.checkpoint_dir:
             return Checkpoints(Path(shared) / run_id)
-        return Checkpoints(RunFolder(Path(self.out), run_id).final_weights.parent) if self.copies is None else None
+        out = Path(self.out).parent if self.screening and run_id == self.trunk else Path(self.out)
+        return Checkpoints(RunFolder(out, run_id).final_weights.parent) if self.copies is None else None
 
     def claim_checkpoints(self) -> AbstractContextManager[None]:
         """Lock the run's folder in `train.checkpoint_dir`, which commands with a different `--out` may also use."""
@@ -83,4 +114,4 @@ class Job(Value):
         train = self.config.train
         in_use = train.checkpoint_dir and files.is_locked(Path(train.checkpoint_dir) / self.run_id / ".lock")
         if not in_use and not train.keep_optimizer and (checkpoints := self.checkpoints(self.run_id)):
-            checkpoints.prune(0)
+            checkpoints.prune(int(self.is_trunk))

@@ -1,20 +1,30 @@
 """Builds the list of runs for a sweep spec. Planning writes nothing to disk."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ablate import machine
-from ablate.errors import InputError, unknown
+from ablate.planning.candidates import Screen, screen_of
+from ablate.planning.checks import check_cells_differ, check_factors_combine, check_metric, check_same_evaluation
 from ablate.planning.job import Job
+from ablate.planning.model_size import size_of
 from ablate.planning.setups import Setup, SetupBuilder, differences, flat_config
 from ablate.planning.traps import inert, planning_traps, redundant
-from ablate.records import metrics
-from ablate.records.manifest import Cell, Manifest, Search, Trap, Variant, cell_label, few_seeds
+from ablate.recipe.slots import OffPolicy, slots_of
+from ablate.recipe.trick import Trick
+from ablate.records.manifest import Cell, Manifest, Screened, Search, Trap, TrickNote, Variant, few_seeds
 from ablate.run_ids.history import FileReader, file_readers
 from ablate.spec.overrides import check_overrides_keep_differences
 from ablate.spec.settings import Layer
-from ablate.spec.spec import NOISE_SEEDS, Spec
+from ablate.spec.spec import Spec
+
+ADVICE_START = "To make it act"
+OFF_POLICY_ADVICE = (
+    "To make it act more, let the policy move further within a step: raise train.epochs, train.minibatches or train.lr."
+)
 
 
 @dataclass(frozen=True)
@@ -26,16 +36,49 @@ class Plan:
     """The job of each run, by run id, in launch order."""
     readers: tuple[FileReader, ...] = ()
     """The user's code in every arm, including arms that share their runs with another."""
+    screens: tuple[Screen, ...] = ()
+    searches: bool = False
+    """Whether the sweep has `search` or `tune`."""
 
     def amended(self, **additions: list[Any]) -> "Plan":
         """Return a copy with extra `notes` or `traps` in its manifest."""
         lists = {name: [*getattr(self.manifest, name), *items] for name, items in additions.items()}
         return replace(self, manifest=self.manifest.model_copy(update=lists))
 
+    def shortened(self, seed_counts: Sequence[int]) -> "Plan":
+        """Return a copy in which each variant has only its first seeds."""
+        variants = [
+            variant.model_copy(update={"run_ids": variant.run_ids[:count]})
+            for variant, count in zip(self.manifest.variants, seed_counts, strict=True)
+        ]
+        manifest = self.manifest.model_copy(
+            update={"variants": variants, "seeds": self.manifest.seeds[: max(seed_counts)]}
+        )
+        return replace(self, manifest=manifest, jobs={run_id: self.jobs[run_id] for *_, run_id in manifest.runs()})
+
+    def trunks_of(self, run_ids: Iterable[str]) -> "Plan | None":
+        """The plan of the shared first steps that these runs continue from, if they branch."""
+        branches = [(self.setups[job.run_id], job.seed) for job in map(self.jobs.__getitem__, run_ids) if job.trunk]
+        trunks = {job.run_id: (setup, job) for setup, seed in branches if (job := setup.trunk_job(seed))}
+        return self.of_partial_jobs("shared steps", list(trunks.values())) if trunks else None
+
+    def of_partial_jobs(self, label: str, jobs: list[tuple[Setup, Job]]) -> "Plan":
+        """A plan for trunks or screens. Its manifest only labels their progress, and is never stored."""
+        empty: dict[str, Any] = {"arm": label, "config": {}, "differences": []}
+        variants = [
+            Variant(
+                cell=setup.cell, evaluation_steps=[job.stop_at or 0], run_ids=[job.run_id], seeds=[job.seed], **empty
+            )
+            for setup, job in jobs
+        ]
+        changes = {"name": f"{self.manifest.name}, {label}", "variants": variants, "traps": [], "notes": []}
+        setups = {job.run_id: setup for setup, job in jobs}
+        return Plan(self.manifest.model_copy(update=changes), setups, {job.run_id: job for _, job in jobs})
+
 
 def make_plan(spec: Spec, has_gpus: bool | None = None) -> Plan:
     """`has_gpus` resolves `train.device: auto`. It defaults to whether this machine has GPUs."""
-    builder = SetupBuilder(spec, bool(machine.gpus()) if has_gpus is None else has_gpus)
+    builder, seeding = SetupBuilder(spec, bool(machine.gpus()) if has_gpus is None else has_gpus), spec.seeding
     layer_stacks = [(cell, *arm.layers) for _, cell in spec.cells for arm in spec.arms.values()]
     check_overrides_keep_differences(
         spec,
@@ -43,26 +86,68 @@ def make_plan(spec: Spec, has_gpus: bool | None = None) -> Plan:
         [builder.draft(*layers, spec.overrides) for layers in layer_stacks],
     )
     entries: list[tuple[Setup, dict[str, Any]]] = []
-    traps = few_seeds(len(spec.seeds)) if len(spec.arms) > 1 else []
+    needs_seeds = len(spec.arms) > 1 and not spec.design.fractional and not seeding.baseline_seeds
+    traps = few_seeds(len(seeding.seeds), has_spread=bool(seeding.spread)) if needs_seeds else []
     cells: list[list[Setup]] = []
+    screens = []
     for cell, layer in spec.cells:
         arms = {arm: builder.setup(arm, cell, layer, *_best_trial_layers(spec, arm, cell)) for arm in spec.arms}
+        screens.append(screen_of(arms[spec.baseline], _changes(spec, builder, arms, layer)))
+        if steps := seeding.branch_at:
+            arms = {name: builder.branched(setup, arms[spec.baseline], steps) for name, setup in arms.items()}
         cells.append(list(arms.values()))
         for name, setup in arms.items():
-            _check_same_evaluation(setup, arms[spec.baseline], spec)
-            _check_metric(setup, spec)
+            check_same_evaluation(setup, arms[spec.baseline], spec)
+            check_metric(setup, spec)
             entries.append((setup, _variant_fields(spec, setup, arms[spec.arms[name].against or spec.baseline])))
         cell_traps = planning_traps(spec, arms, layer)
         traps += [Trap(kind=kind, arm=arm, cell=cell, message=message) for arm, kind, message in cell_traps]
-    _check_cells_differ(cells, spec)
+    check_cells_differ(cells, spec)
     notes = [*spec.design.notes, *(note for setup, _ in entries for note in _notes(setup))]
+    tricks = {type(trick) for setup, _ in entries for trick in setup.config.recipe()}
     manifest_fields = {
         "traps": traps,
         "notes": list(dict.fromkeys(notes)),
         "searches": spec.searches,
-        "pilot": spec.pilot,
+        "claims": spec.claims,
+        "factors": spec.design.factors,
+        "fractional": bool(spec.design.fractional),
+        "template": spec.template() if spec.design.fractional else None,
+        **{name: getattr(seeding, name) for name in ("pilot", "looks", "baseline_seeds", "branch_at", "spread")},
+        "tricks": {kind.name: _trick_note(kind) for kind in sorted(tricks, key=lambda kind: kind.name)},
+        "screened": [
+            Screened(arm=candidate.name, cell=screen.baseline.cell, key=candidate.key)
+            for screen in screens
+            for candidate in screen.candidates
+        ],
     }
-    return assemble(spec, entries, spec.seeds, factors=spec.design.factors, claims=spec.claims, **manifest_fields)
+    return replace(
+        assemble(spec, entries, seeding.seeds, **manifest_fields), screens=tuple(screens), searches=bool(spec.space)
+    )
+
+
+def _changes(spec: Spec, builder: SetupBuilder, arms: dict[str, Setup], cell: Layer) -> list[tuple[Setup, Setup]]:
+    """Each arm with the one that it is compared with. In a fractional factorial, each factor with the baseline."""
+    baseline = arms[spec.baseline]
+    if not spec.design.fractional:
+        compared = {name: arm for name, arm in spec.arms.items() if name != spec.baseline and arm.role != "noise"}
+        return [(arms[name], arms[arm.against or spec.baseline]) for name, arm in compared.items()]
+    factors = [
+        replace(builder.setup(spec.baseline, baseline.cell, cell, layer), arm=name)
+        for name, layer in spec.design.fractional.items()
+    ]
+    if idle := next((setup.arm for setup in factors if setup.ingredients == baseline.ingredients), None):
+        raise spec.entries["design"].error(f"the factor {idle} changes nothing, because `base` already has it.")
+    check_factors_combine(spec, arms, factors)
+    return [(setup, baseline) for setup in factors]
+
+
+def _trick_note(kind: type[Trick]) -> TrickNote:
+    paragraphs = (" ".join(paragraph.split()) for paragraph in re.split(r"\n\s*\n", kind.__doc__ or ""))
+    advice = next((text for text in paragraphs if text.startswith(ADVICE_START)), None) or (
+        OFF_POLICY_ADVICE if issubclass(kind, OffPolicy) else f"Run `ablate tricks {kind.name}` to see when it applies."
+    )
+    return TrickNote(measures=re.findall("steps|groups|responses|tokens", slots_of(kind)[0].measures)[0], advice=advice)
 
 
 def assemble(
@@ -108,7 +193,8 @@ def _variant_fields(spec: Spec, setup: Setup, against: Setup) -> dict[str, Any]:
     arm = spec.arms[setup.arm]
     return {
         "differences": differences(setup, against),
-        "seeds": [NOISE_SEEDS + seed for seed in spec.seeds] if arm.role == "noise" else None,
+        "seeds": spec.seeding.own_seeds(arm, is_baseline=setup.arm == spec.baseline),
+        "parameters": size_of(Path(setup.model.folder)).parameters or None,
         "against": arm.against,
         "role": arm.role,
         "factors": arm.factors,
@@ -116,53 +202,6 @@ def _variant_fields(spec: Spec, setup: Setup, against: Setup) -> dict[str, Any]:
         "inert": list(inert(setup)),
         "tuned": list(spec.space.dimensions) if spec.space and _search_for(spec, setup.arm, setup.cell) else [],
     }
-
-
-def _check_same_evaluation(setup: Setup, baseline: Setup, spec: Spec) -> None:
-    for key in type(setup.config.eval).model_fields:
-        if getattr(setup.config.eval, key) != getattr(baseline.config.eval, key):
-            setter = (
-                setup if any(f"eval.{key}" in layer.settings for layer in spec.arms[setup.arm].layers) else baseline
-            )
-            raise InputError(
-                f"arms {baseline.arm} and {setup.arm} would be evaluated differently. Set this key under base or "
-                "across.",
-                setter.draft.origin(f"eval.{key}"),
-            )
-    if any(
-        setup.ingredients["data"].get(key) != baseline.ingredients["data"].get(key) for key in ("eval", "eval columns")
-    ):
-        raise InputError(
-            f"arms {baseline.arm} and {setup.arm} would be evaluated on different problems. Set one data.eval in base.",
-            spec.entries["arms"].origin,
-        )
-
-
-def _check_metric(setup: Setup, spec: Spec) -> None:
-    scores = [*metrics.EVALUATION, *(f"pass@{k}" for k in metrics.pass_at_ks(setup.config.eval.samples))]
-    set_prefixes = [f"eval/{name}" for name in setup.dataset.eval] if len(setup.dataset.eval) > 1 else []
-    prefixes = ["eval", *set_prefixes, *(["validation"] if setup.dataset.validation else [])]
-    recorded = [*(f"{prefix}/{score}" for prefix in prefixes for score in scores), *metrics.TRAINING]
-    recorded += [f"rewards/{reward.label}" for reward in setup.config.rewards] if len(setup.config.rewards) > 1 else []
-    claim_metrics = [
-        ("claims", expectation.metric) for claim in spec.claims for expectation in claim.expect if expectation.metric
-    ]
-    for key, metric in [("metric", spec.criterion.metric), *claim_metrics]:
-        if metric not in recorded:
-            raise InputError(unknown("metric", metric, recorded), spec.entries[key].origin)
-
-
-def _check_cells_differ(cells: list[list[Setup]], spec: Spec) -> None:
-    seen: dict[str, Cell] = {}
-    for setups in cells:
-        cell = setups[0].cell
-        if (first := seen.setdefault(repr([setup.ingredients for setup in setups]), cell)) is not cell:
-            raise InputError(
-                f"the cells {cell_label(first)} and {cell_label(cell)} would have identical runs. Check whether base "
-                "or an arm overrides the setting that distinguishes them, such as model.path. To compare your own "
-                "models, list them under model.path in `across`.",
-                spec.entries["across"].origin,
-            )
 
 
 def _notes(setup: Setup) -> Iterator[str]:

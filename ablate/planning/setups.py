@@ -1,6 +1,6 @@
 """The resolved setup of one arm in one cell: its merged config, its model and its data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,20 @@ from ablate.spec.settings import Layer
 from ablate.spec.spec import Spec
 from ablate.tasks.dataset import Dataset, load_dataset
 
+UNHASHED = ("log.", "train.checkpoint", "train.keep_", "train.max_reward_errors", "rollout.gpu_memory")
+SCHEDULE_KEYS = ("train.steps", "train.warmup", "train.schedule")
+SWITCHABLE = (
+    "tricks.",
+    "rewards.",
+    *SCHEDULE_KEYS,
+    *(
+        f"train.{key}"
+        for key in ("lr", "critic_lr", "minibatches", "epochs", "weight_decay", "max_grad_norm", "micro_tokens")
+    ),
+    *(f"rollout.{key}" for key in ("prompts", "group_size", "max_tokens", "temperature", "top_k", "top_p")),
+)
+"""The settings that can change between two steps of a run."""
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -31,6 +45,11 @@ class Setup:
     dataset: Dataset
     code_aliases: list[CodeAlias]
     ingredients: dict[str, Any]
+    trunk: "tuple[Setup, int] | None" = None
+    """The setup whose first steps this one shares, and the number of those steps."""
+
+    def trunk_job(self, seed: int) -> Job | None:
+        return self.trunk and self.trunk[0].job(seed).partial(self.trunk[1])
 
     def job(self, seed: int) -> Job:
         run_id = ingredients.run_id(self.ingredients, seed)
@@ -41,6 +60,7 @@ class Setup:
             model=self.model,
             code_aliases=self.code_aliases,
             hashed=self.ingredients,
+            trunk=(trunk := self.trunk_job(seed)) and trunk.run_id,
         )
 
 
@@ -64,11 +84,37 @@ class SetupBuilder:
         draft = self.draft(layer, *spec.arms[arm].layers, *extra_layers, spec.overrides)
         baseline = self.draft(layer, *spec.arms[spec.baseline].layers, spec.overrides)
         config = finish(draft, baseline, self._has_gpus, spec.base.known)
-        model, dataset = self._model(config, draft), self._dataset(config, draft)
-        rewards = (*config.rewards, *config.eval.rewards)
+        return self._identified(arm, cell, draft, config, self._model(config, draft))
+
+    def branched(self, setup: Setup, baseline: Setup, steps: int) -> Setup:
+        """The setup that follows `baseline` for its first `steps`."""
+        place = self._spec.entries["branch_at"]
+        if fixed := fixed_differences(setup, baseline):
+            raise place.error(
+                f"{setup.arm} cannot branch from {baseline.arm}, because they differ in {', '.join(fixed)}, which "
+                "cannot change during a run."
+            )
+        if steps >= setup.config.train.steps:
+            raise place.error(f"this leaves {setup.arm} no step of its own: train.steps is {setup.config.train.steps}.")
+
+        def with_config(config: RunConfig) -> Setup:
+            return self._identified(setup.arm, setup.cell, setup.draft, config, setup.model)
+
+        trunk = with_config(baseline.config.at(steps))
+        return replace(with_config(setup.config.branched_from(baseline.config, steps)), trunk=(trunk, steps))
+
+    def _identified(self, arm: str, cell: Cell, draft: Draft, config: RunConfig, model: ModelSource) -> Setup:
+        if config.prefix and config.critic_only_until() >= config.train.steps:
+            raise InputError(
+                f"in {arm}, the critic's warm-up would last until step {config.critic_only_until()}, which leaves the "
+                "policy no step to train in.",
+                draft.origin(*draft.tricks(), "train.steps"),
+            )
+        phases, dataset = config.phases(), self._dataset(config, draft)
+        rewards = [reward for phase in phases for reward in (*phase.rewards, *phase.eval.rewards)]
         aliases = (  # Finding them parses the code of every stored run.
             self.history.code_aliases
-            if config.plugins or any(isinstance(reward, FunctionReward) for reward in rewards)
+            if any(phase.plugins for phase in phases) or any(isinstance(reward, FunctionReward) for reward in rewards)
             else []
         )
         run_ingredients = self.history.complete(config, ingredients.of_run(config, model, dataset, aliases))
@@ -88,7 +134,7 @@ class SetupBuilder:
         return self._models[key]
 
     def _dataset(self, config: RunConfig, draft: Draft) -> Dataset:
-        key = repr((config.data, config.eval, config.rewards))
+        key = repr((config.data, config.eval, {repr(phase.rewards): None for phase in config.phases()}))
         if key not in self._datasets:
             try:
                 self._datasets[key] = load_dataset(config)
@@ -99,14 +145,32 @@ class SetupBuilder:
 
 def flat_config(config: RunConfig) -> dict[str, Any]:
     sources = {"train", "validation", "eval"}
-    settings = config.model_dump(mode="json", exclude={"tricks": True, "plugins": True, "data": sources})
+    settings = config.model_dump(
+        mode="json", exclude={"tricks": True, "plugins": True, "prefix": True, "data": sources}
+    )
     settings["data"] |= config.data.model_dump(mode="json", include=sources, exclude_defaults=True)
     settings["rewards"] = {reward.label: str(reward) for reward in config.rewards}
     settings["eval"]["rewards"] = ", ".join(map(str, config.eval.rewards))
-    return flatten({"tricks": {trick.name: str(trick) for trick in config.recipe()}, **settings})
+    starts = {trick: config.start_of(trick) for trick in config.recipe()}
+    tricks = {trick.name: f"{trick} after step {start}" if start else str(trick) for trick, start in starts.items()}
+    return flatten({"tricks": tricks, **settings})
 
 
 def differences(setup: Setup, other: Setup) -> list[Difference]:
     arm_config, other_config = flat_config(setup.config), flat_config(other.config)
     changed = [key for key in other_config | arm_config if arm_config.get(key) != other_config.get(key)]
     return [Difference(key=key, baseline=other_config.get(key), arm=arm_config.get(key)) for key in changed]
+
+
+def fixed_differences(setup: Setup, other: Setup) -> list[str]:
+    """What keeps `setup` from continuing from the training state of `other`."""
+    keys = [change.key for change in differences(setup, other) if not change.key.startswith((*SWITCHABLE, *UNHASHED))]
+    if not keys and setup.dataset.digests != other.dataset.digests:
+        return ["the problems that their rewards can grade"]
+    data, limit = other.config.data, setup.config.rollout.max_tokens
+    if data.overlong != "refuse" and limit > max(other.config.rollout.max_tokens, other.config.eval.max_tokens or 0):
+        # A longer response leaves less room for the prompt, unless data.max_prompt_tokens is the tighter limit.
+        context = model_traits.context_length(Path(other.model.folder))
+        if not data.max_prompt_tokens or data.max_prompt_tokens + limit > context:
+            keys.append("which prompts are overlong (set or lower data.max_prompt_tokens)")
+    return keys

@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ablate.planning.setups import Setup, differences
+from ablate.planning.setups import UNHASHED, Setup, differences
 from ablate.recipe.trick import Trick
 from ablate.spec.settings import RELATIVE_KEY, REWARD_KEYS, SOURCE_KEYS, TRICK, Layer
 from ablate.spec.spec import Spec
 
 KindsAndMessages = Iterator[tuple[str, str]]
-UNHASHED = ("log.", "train.checkpoint", "train.keep_", "train.max_reward_errors", "rollout.gpu_memory")
 
 
 def planning_traps(spec: Spec, arms: dict[str, Setup], cell: Layer) -> Iterator[tuple[str, str, str]]:
@@ -26,7 +25,7 @@ def planning_traps(spec: Spec, arms: dict[str, Setup], cell: Layer) -> Iterator[
         elif not arm.generated:
             traps += _confounded(setup, arms[spec.baseline], spec)
         original = first_by_ingredients.setdefault(repr(_effective_ingredients(setup)), setup)
-        if original is not setup and arm.role == "arm" and not awaits_search:
+        if original is not setup and arm.role == "arm" and not awaits_search and not arm.rows:
             traps += _duplicate_traps(setup, original)
         yield from ((name, kind, message) for kind, message in traps)
 

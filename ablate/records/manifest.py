@@ -5,11 +5,12 @@ import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from ablate.errors import InputError, unknown
 from ablate.records import files
 from ablate.records.claims import Claim
+from ablate.records.follow_up import Template
 from ablate.records.run_folder import STORE
 from ablate.values import Value
 
@@ -34,12 +35,30 @@ class Criterion(Value):
     paired: bool = False
     score_last: int = Field(default=3, ge=1)
 
+    @property
+    def sign(self) -> int:
+        """Multiplies an effect to give a gain."""
+        return 1 if self.goal == "max" else -1
+
 
 class Pilot(Value):
     """`pilot` seeds are run first. The standard deviation of their scores then sets the final number of seeds."""
 
     pilot: int = Field(ge=3)
     max: int = Field(le=1000)
+
+
+class Looks(Value):
+    """The seed counts at which the arms are tested. Each arm stops at the first that gives it a verdict."""
+
+    looks: list[Annotated[int, Field(le=1000)]] = Field(min_length=1, max_length=20)
+
+    @field_validator("looks")
+    @classmethod
+    def _can_be_tested(cls, looks: list[int]) -> list[int]:
+        if looks[0] < 2 or looks != sorted(set(looks)):
+            raise ValueError("should be increasing seed counts from 2 upwards, as in [3, 4, 5, 6, 8].")
+        return looks
 
 
 class Record(BaseModel):
@@ -74,7 +93,7 @@ class Variant(Record):
     differences: list[Difference]
     evaluation_steps: list[int]
     run_ids: list[str]
-    """One run id per seed."""
+    """One run id per seed. An arm that stopped at an early look has only the first seeds."""
     seeds: list[int] | None = None
     """The arm's own seeds, if they override the sweep's."""
     against: str | None = None
@@ -88,6 +107,25 @@ class Variant(Record):
     """The tricks that, as the plan already detected, can never take effect."""
     tuned: list[str] = []
     """The keys whose values a search chose."""
+    parameters: int | None = None
+    """An estimate of the model's size."""
+
+
+class TrickNote(Record):
+    """What a report needs to know about a trick, because it never imports one."""
+
+    measures: str
+    """The trick's metric is the share of these."""
+    advice: str
+    """How to make the trick act more often."""
+
+
+class Screened(Record):
+    """An arm or a factor in one cell, and the key under which a screen stores its update shift."""
+
+    arm: str
+    cell: Cell
+    key: str
 
 
 class Trial(Record):
@@ -128,24 +166,42 @@ class Manifest(Record):
     """The factor by which standard errors are multiplied when a pilot chose the number of seeds."""
     searches: list[Search] = []
     claims: list[Claim] = []
+    looks: list[int] = []
+    has_stopped: bool = False
+    """Whether the looks were made on other scores. Each comparison is then tested only at the last look that it has."""
+    fractional: bool = False
+    """Whether the arms are the rows of a fractional factorial, which are not compared with each other."""
+    baseline_seeds: int | None = None
+    branch_at: int | None = None
+    spread: float | None = None
+    """The standard deviation over seeds that the user stated."""
+    post_hoc: list[str] = []
+    """The keys of `criterion` that were chosen after the runs."""
+    tricks: dict[str, TrickNote] = {}
+    screened: list[Screened] = []
+    template: Template | None = None
+    """For a fractional factorial, whose report suggests a sweep."""
 
     def runs(self) -> list[tuple[Variant, int, str]]:
         """Each run's (variant, seed, id), ordered by seed so that an interrupted sweep has balanced arms."""
-        indices = range(len(self.seeds))
+        indices = range(max((len(variant.run_ids) for variant in self.variants), default=0))
         return [
             (variant, (variant.seeds or self.seeds)[n], variant.run_ids[n])
             for n in indices
             for variant in self.variants
+            if n < len(variant.run_ids)
         ]
 
     def against(self) -> str:
         """What the arms are compared with, in words."""
+        if self.fractional:
+            return "the runs without each factor"
         return "the previous arm" if any(each.against for each in self.variants) else self.baseline
 
     def tests(self) -> int:
         """The number of tests that share Holm's correction."""
         cells = sum(each.arm == self.baseline for each in self.variants)
-        return len(self.variants) + cells * (len(self.factors) - 1)
+        return (0 if self.fractional else len(self.variants) - cells) + cells * len(self.factors)
 
     def save(self, out: Path, file: str = FILE) -> None:
         (out / self.name).mkdir(parents=True, exist_ok=True)
@@ -190,12 +246,22 @@ def folder_name(name: str) -> str:
     return name
 
 
-def few_seeds(count: int) -> list[Trap]:
-    if count >= 3:
+def few_seeds(count: int, *, has_spread: bool = False) -> list[Trap]:
+    """`has_spread` says that a single run can be tested, against a stated spread or that of the baseline's seeds."""
+    if count >= 3 or (count == 1 and has_spread):
         return []
-    evidence = "no test is possible" if count < 2 else "a 95% interval spans at least +/-4 standard deviations"
-    message = f"With {count} seed{'s' * (count != 1)} per arm, {evidence}. Use at least 3 seeds, and preferably 5."
+    evidence = "no test is possible" if count < 2 else "the spread over seeds is barely known"
+    message = f"With {count} seed{'s' * (count != 1)} in an arm, {evidence}. Use at least 3 seeds, and preferably 5."
+    message += " Or give the baseline more seeds, or state the `spread` over seeds." * (count == 1)
     return [Trap(kind="few_seeds", arm="", cell={}, message=message)]
+
+
+def chosen_after(keys: list[str]) -> Trap:
+    message = (
+        f"The setting of {' and '.join(keys)} was chosen after the runs had been reported. Trying several analyses "
+        "raises the false positive rate above 5%, so treat the verdict as exploratory and confirm it on fresh seeds."
+    )
+    return Trap(kind="post_hoc", arm="", cell={}, message=message)
 
 
 def cell_label(cell: Cell) -> str:

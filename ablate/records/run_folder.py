@@ -15,7 +15,7 @@ STORE = "store"
 WEIGHTS_RECORD = "ablate.json"
 DAMAGED = "Its stored result is damaged: {}. Restore its folder, or let `ablate run` train it again."
 Status = Literal["finished", "diverged", "starved", "failed", "pending"]
-Stream = Literal["metrics", "questions", "evaluations", "samples", "responses", "diagnostics"]
+Stream = Literal["metrics", "questions", "evaluations", "samples", "responses", "diagnostics", "shifts"]
 RESULTS: tuple[Status, ...] = ("finished", "diverged", "starved")
 """The statuses that count as a result of the experiment. A run with any other status is retried."""
 

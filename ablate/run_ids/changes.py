@@ -40,6 +40,11 @@ def changed_ingredients(record: Mapping[str, Any], config: RunConfig, ingredient
         for name in corrected
         if hashed["model"] == ingredients["model"]
     ]
+    before, after = (each.get("prefix", [0, None]) for each in (hashed, ingredients))
+    if before[0] != after[0]:
+        changes.append(_from_to("the step of branch_at or start_at", before[0], after[0]))
+    elif before != after and not changes:
+        changes.append(f"the settings of the first {after[0]} steps")
     if hashed["numerics"] != ingredients["numerics"]:
         changes.append("ablate's training arithmetic, which this release corrects")
     return list(dict.fromkeys(changes))

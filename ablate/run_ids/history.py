@@ -21,6 +21,7 @@ from ablate.files_read import MISSING, Reading, content_digest
 from ablate.recipe.registry import Catalogue
 from ablate.records.code_aliases import CodeAlias
 from ablate.records.run_folder import STORE, RunFolder
+from ablate.records.screens import SCREENS
 from ablate.run_ids.code import stored_aliases
 from ablate.run_ids.ingredients import LABELS
 
@@ -98,7 +99,7 @@ class History:
 
     @cached_property
     def _opened_records(self) -> list[dict[str, Any]]:
-        return list(self._records("opened"))
+        return [*self._records("opened"), *History(self._out and self._out / SCREENS)._records("opened")]
 
     @cached_property
     def _opened(self) -> dict[str, dict[str, set[str | None]]]:
@@ -142,6 +143,7 @@ def file_readers(config: RunConfig, hashed: Mapping[str, Any]) -> list[FileReade
         )
         if isinstance(each, FunctionReward) and each.code
     ]
+    readers += file_readers(config.prefix.config, hashed["prefix"][1]) if config.prefix else []
     homes = Catalogue(config.plugins).homes if config.plugins else {}
     return readers + [
         FileReader(short_hash([name, code]), homes[name].identity, homes[name].root())

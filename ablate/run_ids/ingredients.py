@@ -33,6 +33,7 @@ LEFT_OUT: dict[str, Any] = {
     "plugins": True,
     "rewards": True,
     "log": True,
+    "prefix": True,
 }
 OPTIONAL_STATE = r"(get|has)attr\([^)]*['\"](max_steps|epoch|num_train_epochs)['\"]"
 """Release 0.1.0 lacked these fields of `trainer_state`, so code like this silently used its default."""
@@ -54,6 +55,11 @@ def of_run(config: RunConfig, model: ModelSource, dataset: Dataset, aliases: Seq
     corrections = [*corrections, *dataset.corrections, *["trainer state"] * _mentions(config, OPTIONAL_STATE)]
     return {
         **({"corrections": corrections} if corrections else {}),
+        **(
+            {"prefix": [prefix.steps, of_run(prefix.config, model, dataset, aliases)]}
+            if (prefix := config.prefix)
+            else {}
+        ),
         "numerics": NUMERICS_VERSION,
         "config": {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()},
         "model": model.fingerprint,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import combinations
+from itertools import combinations, compress
 
 from ablate.errors import unknown
 from ablate.records.manifest import Role
@@ -11,6 +11,10 @@ from ablate.spec.yaml_nodes import Node
 
 BASELINE = "baseline"
 MAX_FACTORS = 8
+ROWS = 16
+# Each factor's column is the product of some of four full columns. Products of three keep every main effect clear of
+# the interactions of two factors (resolution IV).
+COLUMNS = ((0,), (1,), (2,), (3,), (0, 1, 2), (0, 1, 3), (0, 2, 3), (1, 2, 3))
 MakeLayer = Callable[[dict[str, Node]], Layer]
 Clash = Callable[[tuple[Layer, ...]], str | None]
 """Returns why these layers' tricks conflict when applied on top of the sweep's base, or None if they do not."""
@@ -24,6 +28,8 @@ class Arm:
     factors: tuple[str, ...] = ()
     role: Role = "arm"
     generated: bool = True
+    rows: tuple[int, ...] = ()
+    """The rows of a fractional factorial that have these settings. Each row has seeds of its own."""
 
 
 @dataclass
@@ -31,6 +37,8 @@ class Design:
     arms: dict[str, Arm] = field(default_factory=dict)
     factors: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    fractional: dict[str, Layer] = field(default_factory=dict)
+    """In a fractional factorial: each factor's change."""
 
 
 class Designer:
@@ -55,6 +63,7 @@ class Designer:
             "ladder": self._ladder,
             "scan": self._scan,
             "factorial": self._factorial,
+            "fractional": self._fractional,
         }
         entries = node.mapping(generators)
         if len(entries) != 1:
@@ -127,6 +136,23 @@ class Designer:
         for size in range(len(changes) + 1):
             for names in combinations(changes, size):
                 yield "+".join(names) or BASELINE, Arm(tuple(changes[name] for name in names), factors=names)
+
+    def _fractional(self, node: Node) -> Iterator[tuple[str, Arm]]:
+        changes = self._changes(node)
+        if len(changes) > MAX_FACTORS:
+            raise node.error(f"{ROWS} runs can separate at most {MAX_FACTORS} factors, and this has {len(changes)}.")
+        self.design.factors, self.design.fractional = list(changes), changes
+        rows: dict[tuple[str, ...], list[int]] = {}
+        for row in range(ROWS):
+            is_on = (sum(row >> column & 1 for column in columns) % 2 for columns in COLUMNS)
+            rows.setdefault(tuple(compress(changes, is_on)), []).append(row)
+        for names, numbers in rows.items():
+            layers = tuple(changes[name] for name in names)
+            if names and (reason := self._clash(layers)):
+                raise node.error(
+                    f"a fractional factorial needs all of its rows, but {'+'.join(names)} cannot run: {reason}"
+                )
+            yield "+".join(names) or BASELINE, Arm(layers, factors=names, rows=tuple(numbers))
 
     def _changes(self, node: Node) -> dict[str, Layer]:
         """Return one named layer per change. `node` is a list of tricks, or a mapping from names to settings."""

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ablate.config import WORKLOAD_KEYS, RunConfig
+from ablate.config import WORKLOAD_KEYS, Prefix, RunConfig
 from ablate.config.rewards import READS_THE_ANSWER, Reward
 from ablate.config.sources import PLACES, Source
 from ablate.errors import InputError, Origin, unknown
@@ -13,7 +13,18 @@ from ablate.recipe.recipe import Recipe
 from ablate.recipe.registry import Catalogue
 from ablate.recipe.trick import Trick, Workload
 from ablate.spec.profile import Profile
-from ablate.spec.settings import DOTTED, KEYS, OPTION, RELATIVE_KEY, SECTIONS, SOURCE_KEYS, TRICK, Layer, Setting
+from ablate.spec.settings import (
+    DOTTED,
+    KEYS,
+    OPTION,
+    RELATIVE_KEY,
+    SECTIONS,
+    SOURCE_KEYS,
+    START_AT,
+    TRICK,
+    Layer,
+    Setting,
+)
 from ablate.values import FieldError, build
 
 
@@ -86,7 +97,18 @@ def finish(draft: Draft, baseline: Draft, has_gpus: bool, known: Catalogue) -> R
         if reason := trick.misfit(config.workload()):
             origin = draft.origin(TRICK + trick.name, *_keys_behind_misfit(trick, config.workload()))
             raise InputError(f"{trick.name} cannot run: {reason}", origin)
-    return config
+    if not (last_start := max(setting.start_at for setting in draft.settings.values())):
+        return config
+    late = [key for key, setting in draft.settings.items() if setting.start_at == last_start]
+    if last_start >= config.train.steps:
+        raise InputError(
+            f"{late[0]} would never start: {START_AT} is {last_start}, and train.steps is {config.train.steps}.",
+            draft.origin(*late, "train.steps"),
+        )
+    before = replace(draft, settings={key: setting for key, setting in draft.settings.items() if key not in late})
+    return config.model_copy(
+        update={"prefix": Prefix(steps=last_start, config=finish(before, baseline, has_gpus, known))}
+    )
 
 
 def default_eval_rewards(rewards: list[Reward]) -> list[Reward]:
@@ -135,13 +157,16 @@ def _edit_tricks(settings: dict[str, Setting], layer: Layer) -> None:
         }
         parameters = earlier.value.to_spec()[name] if earlier else {}
         origin = list(trick_edits.values())[-1].origin
+        start_at = earlier.start_at if earlier else 0
+        if START_AT in trick_edits and START_AT not in layer.known.tricks[name].model_fields:
+            start_at = trick_edits.pop(START_AT).value
         try:
             trick = layer.known.parse(
                 {name: parameters | {key: edit.value for key, edit in trick_edits.items() if key}}
             )
         except InputError as error:
             raise error.at(origin) from None
-        settings[TRICK + name] = Setting(trick, origin)
+        settings[TRICK + name] = Setting(trick, origin, start_at)
 
 
 def merge_source(key: str, earlier: Setting | None, later: Setting) -> Setting:

@@ -32,4 +32,9 @@ def check_overrides_keep_differences(spec: Spec, before: Sequence[Draft], after:
 
 
 def _count_distinct(drafts: Iterable[Draft], keys: Sequence[str]) -> int:
-    return len({repr([draft.value(key) for key in keys]) for draft in drafts})
+    return len(
+        {
+            repr([(draft.value(key), (key in draft.settings and draft.settings[key].start_at) or 0) for key in keys])
+            for draft in drafts
+        }
+    )

@@ -14,7 +14,7 @@ from ablate.config.sources import RowRange, Source
 from ablate.errors import Origin
 from ablate.recipe.registry import Catalogue, catalogue
 from ablate.records.claims import Claim
-from ablate.records.manifest import Criterion, Pilot
+from ablate.records.manifest import Criterion, Looks, Pilot
 from ablate.spec import reward_specs
 from ablate.spec.designs import MAX_FACTORS
 from ablate.spec.json_schema import (
@@ -36,6 +36,7 @@ from ablate.spec.json_schema import (
     required_fields,
 )
 from ablate.spec.profile import ALL, SHIPPED, load_profile
+from ablate.spec.seeding import MAX_RUNS, NOISE_SEEDS
 from ablate.spec.settings import (
     KEYS,
     OPTION,
@@ -44,12 +45,13 @@ from ablate.spec.settings import (
     REWARD_KEYS,
     SECTIONS,
     SOURCE_KEYS,
+    START_AT,
     TEXT_KEYS,
     TRICK,
     TRICK_KEYS,
 )
 from ablate.spec.space import Budget, SearchRange
-from ablate.spec.spec import ARM_KEYS, MAX_RUNS, NOISE_SEEDS, SPEC_KEYS
+from ablate.spec.spec import ARM_KEYS, SPEC_KEYS
 from ablate.values import Value
 
 CONTROLS = ("noise", "random_reward")
@@ -66,8 +68,11 @@ DESCRIPTIONS = {
     "baseline": "The arm that the others are compared with. Defaults to the first arm.",
     "controls": "Extra arms whose outcome is known in advance, to check the experiment.",
     "across": "Values for conditions or dotted keys. Arms are compared within each combination.",
-    "seeds": "A number of seeds, a list of seeds, or a pilot whose results determine the number.",
-    "spread": "The expected standard deviation of the score across seeds, which `plan` uses to estimate power.",
+    "seeds": "A number of seeds, a list of seeds, looks at which each arm may stop, or a pilot that sets the number.",
+    "baseline_seeds": "A larger number of seeds for the baseline, which lets arms with one seed be tested.",
+    "branch_at": "Every arm is the baseline for this many steps, which are trained once per seed.",
+    "spread": "The standard deviation of the score across seeds, for estimating power and for testing single runs.",
+    "screen": "Whether to measure how far each arm moves the update, for the report. Defaults to true.",
     "metric": "The metric that gives each run its score.",
     "goal": "Whether higher or lower is better.",
     "margin": "The smallest effect that matters, in the units of the metric.",
@@ -155,7 +160,9 @@ class _Definitions:
             ),
             "ladder": changes,
             "scan": {"type": "object", **ONE_KEY, "allOf": [axes]},
-            "factorial": changes | {"maxItems": MAX_FACTORS, "maxProperties": MAX_FACTORS},
+            **dict.fromkeys(
+                ("factorial", "fractional"), changes | {"maxItems": MAX_FACTORS, "maxProperties": MAX_FACTORS}
+            ),
         }
         return {
             "base": {"allOf": [settings]},
@@ -179,7 +186,11 @@ def _top_level_entries(profiles: list[str]) -> Schemas:
             {"type": "integer", "minimum": 1, "maximum": MAX_RUNS},
             {"type": "array", "items": seed, "minItems": 1, "uniqueItems": True},
             model_schema(Pilot),
+            model_schema(Looks),
         ),
+        "baseline_seeds": {"type": ["integer", "null"], "minimum": 2, "maximum": MAX_RUNS},
+        "branch_at": {"type": ["integer", "null"], "minimum": 1, "maximum": MAX_RUNS},
+        "screen": {"type": ["boolean", "null"]},
         "spread": {"type": ["number", "null"], "exclusiveMinimum": 0},
         "claims": any_of(one_or_list(model_schema(Claim)), NULL),
     }
@@ -267,9 +278,12 @@ def _trick_keys(known: Catalogue, definitions: _Definitions) -> Schemas:
     docstrings = {name: inspect.cleandoc(kind.__doc__ or "") for name, kind in known.tricks.items()}
     recipe_tricks = {name: ", ".join(map(str, known.named_recipe(name))) or "No tricks." for name in known.recipes}
     keys, parameter_schemas = {}, {}
+    start_at = definitions.add(
+        START_AT, {"type": "integer", "minimum": 0, "description": "Steps to make without this trick."}
+    )
     for name, kind in known.tricks.items():
         description = {"description": docstrings[name]}
-        parameters = {
+        parameters = {START_AT: start_at} | {
             key: definitions.add(f"{TRICK}{name}.{key}", description | schema)
             for key, schema in field_schemas(kind).items()
         }

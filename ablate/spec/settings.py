@@ -35,6 +35,7 @@ DOTTED = "."  # Marks a source whose location was set with a dotted key, such as
 TEXT_KEYS = ("model.path", "model.revision", "data.system", "data.template", "train.checkpoint_dir")
 TRICK_KEYS = ("recipe", "tricks", "without")
 TRICK = "tricks."
+START_AT = "start_at"
 RELATIVE_KEY = "rollout.max_tokens"
 PERCENT = r"[1-9][0-9]{0,4}%"
 
@@ -43,6 +44,8 @@ PERCENT = r"[1-9][0-9]{0,4}%"
 class Setting:
     value: Any
     origin: Origin = field(compare=False)
+    start_at: int = 0
+    """For a trick: the number of steps that the run makes without it."""
 
 
 class Layer:
@@ -55,6 +58,7 @@ class Layer:
         folder: Path,
         known: Catalogue | None = None,
     ) -> None:
+        self.entries = entries
         self.conditions: dict[str, Setting] = {}
         self.settings: dict[str, Setting] = {}
         self.recipe: list[Setting] | None = None
@@ -121,7 +125,7 @@ class Layer:
             self.without = [Setting(item.text(), item.origin) for item in node.items()]
         else:
             recipes = [item for item in node.items() if self.known.is_recipe(item.value)]
-            listed = [Setting(self._trick(item), item.origin) for item in node.items() if item not in recipes]
+            listed = [self._trick(item) for item in node.items() if item not in recipes]
             names = [setting.value.name for setting in listed]
             if repeated := next((name for name in names if names.count(name) > 1), None):
                 raise node.error(f"{repeated} is listed twice. Keep one.")
@@ -132,15 +136,24 @@ class Layer:
         name, dot, parameter = key.partition(".")
         if name not in self.known.tricks:
             raise node.error(unknown("trick", name, self.known.tricks))
-        if dot and parameter not in (parameters := self.known.tricks[name].model_fields):
+        parameters = self.known.tricks[name].model_fields
+        if parameter == START_AT and parameter not in parameters:
+            _start_at(node)
+        elif dot and parameter not in parameters:
             raise node.error(f"{name}: {unknown('parameter', parameter, parameters)}")
         if not dot and not isinstance(node.value, bool):
             raise node.error(f"should be true or false. To set a parameter, use {TRICK}{name}.PARAMETER.")
         self.edits[key] = Setting(node.to_python(), node.origin)
 
-    def _trick(self, node: Node) -> Trick:
+    def _trick(self, node: Node) -> Setting:
+        item, start_at = node.to_python(), 0
+        for name, parameters in node.value.items() if isinstance(node.value, dict) else ():
+            is_own_parameter = name in self.known.tricks and START_AT in self.known.tricks[name].model_fields
+            if isinstance(parameters.value, dict) and START_AT in parameters.value and not is_own_parameter:
+                start_at = _start_at(parameters.value[START_AT])
+                del item[name][START_AT]
         try:
-            return self.known.parse(node.to_python())
+            return Setting(self.known.parse(item), node.origin, start_at)
         except InputError as error:
             raise error.at(node.origin) from None
 
@@ -185,6 +198,12 @@ class Layer:
         if candidates := [full_key for full_key in KEYS if full_key.endswith("." + key.rpartition(".")[2])]:
             return f"unknown key {key!r}. Did you mean {(get_close_matches(key, candidates, 1) or candidates)[0]!r}?"
         return unknown("key", key, [*KEYS, *TRICK_KEYS, *self._allowed_conditions, *([] if "." in key else SECTIONS)])
+
+
+def _start_at(node: Node) -> int:
+    if type(node.value) is not int or node.value < 0:
+        raise node.error(f"{START_AT} should be a number of steps, but is {node.to_python()!r:.80}.")
+    return node.value
 
 
 def _row_filter(node: Node) -> Any:

@@ -12,24 +12,35 @@ from ablate.recipe import plugins
 from ablate.recipe.recipe import Recipe
 from ablate.recipe.registry import Catalogue, catalogue
 from ablate.records.claims import Claim
-from ablate.records.manifest import Cell, Criterion, Pilot, Search, folder_name
+from ablate.records.follow_up import Template
+from ablate.records.manifest import Cell, Criterion, Search, folder_name
 from ablate.spec.claims import read_claims
 from ablate.spec.designs import BASELINE, Arm, Design, Designer
 from ablate.spec.merge import stack
 from ablate.spec.paths import existing_file
 from ablate.spec.profile import ALL, SHIPPED, Profile, find_file, load_profile
+from ablate.spec.seeding import MAX_RUNS, Seeding, check_arms, read_seeding
 from ablate.spec.settings import TRICK, Layer
 from ablate.spec.space import Space, read_space
 from ablate.spec.yaml_nodes import Node, load_argument, load_file
 
 ARM_KEYS = ("arms", "design", "search")
-DESIGN_KEYS = ("base", *ARM_KEYS, "baseline", "controls", "across", "seeds", "spread", "tune")
+SEEDING_KEYS = ("seeds", "baseline_seeds", "branch_at", "spread")
+DESIGN_KEYS = ("base", *ARM_KEYS, "baseline", "controls", "across", *SEEDING_KEYS, "tune", "screen")
 SPEC_KEYS = ("name", "question", "profile", "plugins", *DESIGN_KEYS, *Criterion.model_fields, "claims")
-DEFAULT_SEEDS = 5
-MAX_RUNS = 100_000
+FOLLOW_UP_KEYS = (
+    "profile",
+    "plugins",
+    "base",
+    "across",
+    "branch_at",
+    "spread",
+    "metric",
+    "goal",
+    "margin",
+    "score_last",
+)
 WINNER = "winner"
-# Offsets added to seed numbers, so that the noise control and search trials never share a seed with the sweep.
-NOISE_SEEDS, TRIAL_SEEDS = 10**9, 2 * 10**9
 
 
 @dataclass(frozen=True)
@@ -41,9 +52,9 @@ class Spec:
     design: Design
     baseline: str
     cells: tuple[tuple[Cell, Layer], ...]
-    seeds: tuple[int, ...]
-    pilot: Pilot | None
-    spread: float | None
+    seeding: Seeding
+    screens: bool
+    """Whether `ablate run` measures the arms' update shifts."""
     criterion: Criterion
     claims: list[Claim]
     space: Space | None
@@ -52,6 +63,8 @@ class Spec:
     """The node of each top-level key. A key that the file omits has a node whose value is None."""
     folder: Path
     command: str
+    arguments: str
+    """The overrides and the profile from the command line."""
     searches: list[Search] = field(default_factory=list)
     """The searches that have finished."""
     out: Path | None = None
@@ -63,6 +76,17 @@ class Spec:
 
     def layer(self, settings: dict[str, Node]) -> Layer:
         return Layer(settings, self.profile.conditions, self.folder, self.base.known)
+
+    def template(self) -> Template:
+        arms = {name: Arm((layer,)) for name, layer in self.design.fractional.items()} or self.arms
+        return Template(
+            keys={key: self.entries[key].to_python() for key in FOLLOW_UP_KEYS if self.entries[key].value is not None},
+            changes={
+                name: [{key: node.to_python() for key, node in layer.entries.items()} for layer in arm.layers]
+                for name, arm in arms.items()
+            },
+            arguments=self.arguments,
+        )
 
     def searched_arms(self) -> list[str]:
         if self.space is None:
@@ -97,13 +121,16 @@ def load_spec(
 
     if seeds is not None:
         entries["seeds"] = load_argument("--seeds", str(list(seeds) if isinstance(seeds, tuple | range) else seeds))
-    pilot = entries["seeds"].build(Pilot) if isinstance(entries["seeds"].value, dict) else None
     criterion = Node(
         {key: file_entries[key] for key in Criterion.model_fields if key in file_entries}, Origin(str(path))
     ).build(Criterion)
-    seed_list = _seeds(entries["seeds"], pilot, criterion, is_set="seeds" in file_entries or seeds is not None)
+    seeding = read_seeding(entries, criterion, has_seeds="seeds" in file_entries or seeds is not None)
+    if seeding.looks or (seeding.branch_at and not seeding.baseline_seeds and "paired" not in file_entries):
+        criterion = criterion.model_copy(update={"paired": True})
+    if not isinstance(entries["screen"].value, bool | None):
+        raise entries["screen"].error("should be true or false.")
     base, override_layer = layer(entries["base"].mapping()), Layer(arguments, loaded_profile.conditions, Path(), known)
-    cells = _cells(axes, pilot.max if pilot else len(seed_list), entries["across"].origin)
+    cells = _cells(axes, seeding.most_seeds, entries["across"].origin)
     cell_layers = [layer(cell) for cell in cells]
 
     def tricks(extra_layers: tuple[Layer, ...], cell: Layer) -> list[Any]:
@@ -118,12 +145,14 @@ def load_spec(
         layer, clash, lambda extra_layers: [trick.name for trick in tricks(extra_layers, cell_layers[0])]
     )
     baseline = _add_arms(designer, entries)
+    check_arms(seeding, designer.design, entries)
+    runs_per_seed = sum(len(arm.rows) or 1 for arm in designer.design.arms.values())
     _check_size(
-        len(designer.design.arms) * len(cells) * (pilot.max if pilot else len(seed_list)), entries["across"].origin
+        len(cells) * (runs_per_seed * seeding.most_seeds + (seeding.baseline_seeds or 0)), entries["across"].origin
     )
     search_node = next((entries[key] for key in ("search", "tune") if key in file_entries), None)
-    flags = ["--profile", profile] if profile else []
-    flags += [] if seeds is None else ["--seeds", str(entries["seeds"].to_python())]
+    settings = [*overrides, *(["--profile", profile] if profile else [])]
+    seeds_flag = [] if seeds is None else ["--seeds", str(entries["seeds"].to_python())]
     return Spec(
         name=_name(entries["name"], path),
         question=_text(entries["question"], ""),
@@ -135,9 +164,8 @@ def load_spec(
             ({key: _label(key, node, loaded_profile) for key, node in cell.items()}, cell_layer)
             for cell, cell_layer in zip(cells, cell_layers, strict=True)
         ),
-        seeds=seed_list,
-        pilot=pilot,
-        spread=_spread(entries["spread"]),
+        seeding=seeding,
+        screens=entries["screen"].value is not False,
         criterion=criterion,
         claims=read_claims(entries["claims"], designer.design.arms, baseline, entries["across"].mapping(), criterion),
         space=read_space(search_node, layer, fixed={*arguments, *axes, *_keys_set_by_arms(designer.design)})
@@ -146,7 +174,8 @@ def load_spec(
         overrides=override_layer,
         entries=entries,
         folder=path.parent,
-        command=shlex.join(["ablate", "run", spec, *overrides, *flags]),
+        command=shlex.join(["ablate", "run", spec, *settings, *seeds_flag]),
+        arguments=shlex.join(settings),
     )
 
 
@@ -228,29 +257,6 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Node]:
             raise InputError(f"this is not a config key. {hints.get(key, 'Set it in the sweep file.')}", origin)
         arguments[key] = load_argument(key, text)
     return arguments
-
-
-def _seeds(node: Node, pilot: Pilot | None, criterion: Criterion, *, is_set: bool) -> tuple[int, ...]:
-    if pilot and pilot.max < pilot.pilot:
-        raise node.error(f"max ({pilot.max}) is less than pilot ({pilot.pilot}).")
-    if pilot and not criterion.margin:
-        raise node.error("a pilot needs a `margin`, which sets how precise the result must be.")
-    value = pilot.pilot if pilot else node.to_python() if is_set else DEFAULT_SEEDS
-    if type(value) is int and 1 <= value <= MAX_RUNS:
-        return tuple(range(value))
-    if not isinstance(value, list) or not value or any(type(n) is not int or not 0 <= n < NOISE_SEEDS for n in value):
-        raise node.error(f"should be a count from 1 to {MAX_RUNS:,} or a list of seeds, but is {value!r:.80}.")
-    if len(set(value)) < len(value):
-        raise node.error("a seed is repeated, and would count as a second replicate.")
-    return tuple(value)
-
-
-def _spread(node: Node) -> float | None:
-    if node.value is None:
-        return None
-    if isinstance(node.value, bool) or not isinstance(node.value, int | float) or not 0 < node.value < 1e100:
-        raise node.error(f"should be a standard deviation above 0, but is {node.to_python()!r:.80}.")
-    return node.value
 
 
 def _check_size(runs: int, origin: Origin) -> None:

@@ -24,9 +24,12 @@ def relocated(config: dict[str, Any], out: Path) -> RunConfig:
         return _new_place(value, out.resolve(), Path.cwd()) if is_lost else value
 
     content = visit(config, "")
-    for reward in (*content["rewards"], *content["eval"]["rewards"]):
-        if (reward.get("code") or {}).get("sources"):
-            reward["code"]["folder"] = str(Path(reward["path"]).parent)
+    phase = content
+    while phase:
+        for reward in (*phase["rewards"], *phase["eval"]["rewards"]):
+            if (reward.get("code") or {}).get("sources"):
+                reward["code"]["folder"] = str(Path(reward["path"]).parent)
+        phase = (phase.get("prefix") or {}).get("config")
     return RunConfig.model_validate(content)
 
 

@@ -57,8 +57,8 @@ def export(folder: RunFolder, target: Path) -> None:
 def reproduce(folder: RunFolder) -> dict[str, Any]:
     """Repeat the run in a scratch folder, and compare the results. The stored run is not modified."""
     job, record = stored_job(folder), _record(folder)
-    if folder.outcome().status not in RESULTS or job.rescoring:
-        raise InputError(f"run {job.run_id} is not a training run with a result. {folder.void_reason()}".strip())
+    if folder.outcome().status not in RESULTS or job.rescoring or "stop" in job.hashed:
+        raise InputError(f"run {job.run_id} is not a whole training run with a result. {folder.void_reason()}".strip())
     config = job.config.model_copy(
         update={"train": job.config.train.model_copy(update={"checkpoint_every": None, "checkpoint_dir": None})}
     )

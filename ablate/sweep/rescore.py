@@ -66,7 +66,10 @@ def plan_rescoring(manifest: Manifest, out: Path, overrides: Sequence[str], *, r
             update={"score_last": 1, **({} if metric else {"metric": "eval/accuracy", "goal": "max", "margin": None})}
         ),
         "variants": variants,
-        "claims": [],  # The claims refer to the sweep's original evaluation.
+        "claims": [],  # The claims refer to the sweep's original evaluation, and so does a stated spread.
+        "spread": None,
+        "has_stopped": True,
+        "template": None,
         "traps": [trap for trap in manifest.traps if trap.kind not in ("overlap", "few_problems")],
         "notes": [*dict.fromkeys(notes), f"These are the runs of {manifest.name}, scored again after training."],
     }
@@ -120,7 +123,7 @@ def _rescoring_job(
     # Nothing is trained, so a single rank with the unsharded weights does the sampling.
     content["train"] |= {"ranks": 1, "offload": job.config.train.sharded and job.config.train.device == "cuda"}
     content["rollout"]["tensor_parallel"], content["data"]["validation"] = 1, None
-    content |= {"tricks": [], "plugins": [], "lora": {}}
+    content |= {"tricks": [], "plugins": [], "lora": {}, "prefix": None}
     if regrade:
         content["train"] |= {"device": "cpu", "offload": False}
         content["rollout"]["engine"] = "torch"

@@ -20,8 +20,9 @@ from ablate.records import files
 from ablate.records.manifest import TRIALS, Cell, Search, Trial, label_in
 from ablate.run_ids import code, ingredients
 from ablate.run_ids.folding import is_literal
+from ablate.spec.seeding import TRIAL_SEEDS
 from ablate.spec.settings import Layer
-from ablate.spec.spec import TRIAL_SEEDS, WINNER, Spec
+from ablate.spec.spec import WINNER, Spec
 from ablate.spec.yaml_nodes import Node
 from ablate.sweep.optuna_study import ProposedTrial, Study
 from ablate.terminal import tell

@@ -1,4 +1,4 @@
-"""The stages of a sweep: an optional search, an optional pilot, then the final runs."""
+"""The stages of a sweep: an optional search, an optional pilot or looks, the final runs, and a brief screen."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +8,7 @@ from ablate.planning import seed_counts
 from ablate.planning.plan import Plan, make_plan
 from ablate.records.manifest import Manifest
 from ablate.spec.spec import Spec
+from ablate.sweep.screen import screen_briefly
 
 
 class Stages:
@@ -39,21 +40,44 @@ class Stages:
 
     def follow(self, executor: Executor) -> Manifest:
         spec = self._searcher.run(executor) if self._searcher else self._spec
-        plan = self._plan_for(spec)
-        if spec.pilot and (executor.rerun or not seed_counts.after_pilot(spec, plan, self._out, self._has_gpus)):
-            executor.complete(plan.amended(traps=seed_counts.added_seeds(plan.manifest, self._out)))
-        manifest = executor.complete(self._with_final_seeds(spec, plan))
-        if executor.has_twin_code and (replanned := make_plan(spec, self._has_gpus)).jobs.keys() != plan.jobs.keys():
-            return executor.complete(self._with_final_seeds(spec, replanned))
-        return manifest
+        whole = self._plan_for(spec)
+        plan = self._complete(spec, whole, executor)
+        if executor.has_twin_code and (replanned := make_plan(spec, self._has_gpus)).jobs.keys() != whole.jobs.keys():
+            plan = self._complete(spec, replanned, executor)
+        if spec.screens and executor.has_trained(plan):
+            screen_briefly(plan, executor, self._out)
+        return plan.manifest
+
+    def _complete(self, spec: Spec, whole: Plan, executor: Executor) -> Plan:
+        """Run the pilot or the looks, if there are any, and then the final plan."""
+        if spec.seeding.pilot and (
+            executor.rerun or not seed_counts.after_pilot(spec, whole, self._out, self._has_gpus)
+        ):
+            executor.complete(self._with_traps(whole))
+        completed = None
+        while completed is None or spec.seeding.looks:
+            plan = self._with_final_seeds(spec, whole)
+            if completed and plan.manifest.variants == completed.manifest.variants:
+                break
+            executor.supersede(plan)
+            if spec.seeding.looks and self._with_final_seeds(spec, whole).jobs.keys() != plan.jobs.keys():
+                continue  # --rerun has just voided runs that decided an earlier look.
+            executor.complete(completed := plan)
+        return completed
 
     def _plan_for(self, spec: Spec) -> Plan:
         return self._initial_plan if spec is self._spec else make_plan(spec, self._has_gpus)
 
-    def _with_final_seeds(self, spec: Spec, plan: Plan) -> Plan:
-        if spec.pilot:
-            pilot_note = (
-                f"These are the pilot's seeds. After the pilot, the sweep may use up to {spec.pilot.max} seeds."
-            )
-            plan = seed_counts.after_pilot(spec, plan, self._out, self._has_gpus) or plan.amended(notes=[pilot_note])
-        return plan.amended(traps=seed_counts.added_seeds(plan.manifest, self._out))
+    def _with_final_seeds(self, spec: Spec, whole: Plan) -> Plan:
+        plan = whole
+        if pilot := spec.seeding.pilot:
+            pilot_note = f"These are the pilot's seeds. After the pilot, the sweep may use up to {pilot.max} seeds."
+            plan = seed_counts.after_pilot(spec, whole, self._out, self._has_gpus) or whole.amended(notes=[pilot_note])
+        elif spec.seeding.looks:
+            look = None
+            while look := seed_counts.next_look(whole, look, self._out):
+                plan = look
+        return self._with_traps(plan)
+
+    def _with_traps(self, plan: Plan) -> Plan:
+        return plan.amended(traps=seed_counts.later_choices(plan.manifest, self._out))

@@ -71,7 +71,8 @@ def load_dataset(config: RunConfig) -> Dataset:
             corrections.update(["csv"] * any(table.is_retyped for table in loaded.tables))
         return loaded.sets
 
-    (train,) = read(data.train, "train", config.rewards + ([] if data.eval else config.eval.rewards)).values()
+    training_rewards = [reward for phase in config.phases() for reward in phase.rewards]
+    (train,) = read(data.train, "train", training_rewards + ([] if data.eval else config.eval.rewards)).values()
     evaluated: dict[str, Problems] = {}
     reserved = []
     for source in data.eval or ([data.train] if data.train.task else []):

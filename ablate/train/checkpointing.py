@@ -41,11 +41,14 @@ class Checkpointer:
     world: World
     checkpoints: Checkpoints | None
     """None if there is no folder that every rank can access."""
+    branch_step: int | None = None
+    """The step from which other runs will continue."""
 
     def save_if_due(self, position: Position) -> None:
         train = self.config.train
         periodic = train.checkpoint_every and position.step % train.checkpoint_every == 0
-        if self.checkpoints is None or not (train.keep_optimizer if position.step == train.steps else periodic):
+        is_due = train.keep_optimizer if position.step == train.steps else periodic or position.step == self.branch_step
+        if self.checkpoints is None or not is_due:
             return
         partial = self.checkpoints.partial
         with self.checkpoints.adding(position.step, train.keep_checkpoints) if self.world.is_main else nullcontext():
@@ -61,8 +64,14 @@ class Checkpointer:
                     shutil.copyfile(record, partial / record.name)
 
     def restore(self, checkpoint: Path) -> Position:
+        reader, state = dcp.HuggingFaceStorageReader(str(checkpoint / "tensors")), self.learner.state()
+        # A trunk lacks the critic and the held weights if only later steps or a screen need them.
+        saved = reader.read_metadata().state_dict_metadata
+        absent = {name for name in state if name.startswith(("critic/", "held/")) and name not in saved}
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            dcp.load(self.learner.state(), storage_reader=dcp.HuggingFaceStorageReader(str(checkpoint / "tensors")))
+            dcp.load({name: state[name] for name in state if name not in absent}, storage_reader=reader)
+        if any(name.startswith("held/") for name in absent):
+            self.learner.hold()
         if self.world.is_main:
             self._restore_records(checkpoint)
         stored = files.read_json(checkpoint / "position.json") or {}
@@ -76,8 +85,9 @@ class Checkpointer:
         scheduled = self.config.evaluation_steps()
         rows = {path.stem: files.read_lines(path) for path in checkpoint.glob("*.jsonl")}
         record, labels = files.read_json(checkpoint / "config.json"), [reward.label for reward in self.config.rewards]
+        stored_labels = reward_labels(record["config"]) if record and not self.config.prefix else labels
         for row in rows["metrics"]:
-            row["metrics"] = relabelled(row["metrics"], reward_labels(record["config"]) if record else labels, labels)
+            row["metrics"] = relabelled(row["metrics"], stored_labels, labels)
             if row["step"] not in scheduled:
                 prefixes = ("eval/", "validation/", "time/eval")
                 row["metrics"] = {key: value for key, value in row["metrics"].items() if not key.startswith(prefixes)}

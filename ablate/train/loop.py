@@ -10,7 +10,7 @@ import torch
 
 from ablate.config import RunConfig, TrainConfig
 from ablate.recipe.finiteness import NotFiniteError
-from ablate.recipe.recipe import Recipe, critic_warmup, measured
+from ablate.recipe.recipe import Recipe, critic_warmup, measured, needs
 from ablate.recipe.tally import Tally
 from ablate.recipe.trick import Trick
 from ablate.records.metrics import SAMPLER_GAP
@@ -26,53 +26,89 @@ from ablate.train.types import Batch, DivergedError
 from ablate.train.weight_sync import WeightSync
 
 
+def run_steps(
+    config: RunConfig,
+    loop_for: "Callable[[RunConfig], Loop]",
+    checkpointer: Checkpointer,
+    resume_from: Path | None,
+    initial_metrics: dict[str, float],
+    last_step: int,
+    after_step: Callable[[Position], None],
+) -> Outcome:
+    """Train up to `last_step`, each step under the settings of its phase. `after_step` is also called for step 0."""
+    position = checkpointer.restore(resume_from) if resume_from else Position()
+    loop = loop_for(config.at(position.step))
+    try:
+        if resume_from:
+            loop.weight_sync.send()
+        else:
+            loop.start_tricks(position, Recipe())
+            loop.recorder.record_start(initial_metrics)
+            after_step(position)
+        while position.step < last_step:
+            if (phase := config.at(position.step + 1)) is not loop.config:
+                previous, loop = loop.config.recipe(), loop_for(phase)
+                loop.start_tricks(position, previous)
+                loop.weight_sync.after_update(position.step)
+            position.step += 1
+            if starved := loop.step(position):
+                return Outcome("starved", f"At step {position.step} {starved}.")
+            after_step(position)
+            checkpointer.save_if_due(position)
+    except DivergedError as error:
+        return Outcome("diverged", f"At step {position.step} {error}.")
+    return Outcome("finished")
+
+
 @dataclass(frozen=True)
 class Loop:
+    """Makes training steps under one config. The loops of a run's phases share its learner and its sampler."""
+
     config: RunConfig
     seed: int
     collector: Collector
     learner: Learner
     weight_sync: WeightSync
     recorder: Recorder
-    checkpointer: Checkpointer
-    after_step: Callable[[], None]
+    critic_only_until: int
 
-    def run(self, resume_from: Path | None, initial_metrics: dict[str, float]) -> Outcome:
-        position = Position(tricks={trick.name: trick.first_state() for trick in self.config.recipe()})
-        try:
-            if resume_from:
-                position = self.checkpointer.restore(resume_from)
-                self.weight_sync.send()
-            else:
-                self.recorder.record_start(initial_metrics)
-            while position.step < self.config.train.steps:
-                position.step += 1
-                if starved := self._step(position):
-                    return Outcome("starved", f"At step {position.step} {starved}.")
-                self.after_step()
-                self.checkpointer.save_if_due(position)
-        except DivergedError as error:
-            return Outcome("diverged", f"At step {position.step} {error}.")
-        return Outcome("finished")
-
-    def _step(self, position: Position) -> str | None:
-        """Sample, compute advantages, update, record. Returns the reason if the batch could not be filled."""
-        step, tally, stopwatch, batch = position.step, Tally(), Stopwatch(), None
-        recipe = measured(self.config.recipe(), tally)
+    def step(self, position: Position) -> str | None:
+        """Learn, sync the sampler, record. Returns the reason if the batch could not be filled."""
+        step, tally, stopwatch = position.step, Tally(), Stopwatch()
         with stopwatch.phase("step"):
-            rollout = self.collector.collect(position, recipe, stopwatch)
-            if not rollout.starved:
-                self.weight_sync.before_update(step, tally)
-                with stopwatch.phase("score"):
-                    batch = self._compute_advantages(rollout, recipe, position, tally)
+            rollout, batch = self.learn(position, tally, stopwatch)
+            if batch:
                 with stopwatch.phase("update"):
-                    self._update(step, batch, recipe, tally)
                     self.weight_sync.after_update(step)
         metrics = self.recorder.measure(step, rollout, batch, tally)
         self.weight_sync.check(position, metrics)
-        position.tricks = {trick.name: _next_state(trick, position.tricks[trick.name], metrics) for trick in recipe}
+        states = position.tricks
+        position.tricks = {
+            trick.name: _next_state(trick, states[trick.name], metrics) for trick in self.config.recipe()
+        }
         self.recorder.record_step(step, rollout, metrics, stopwatch)
         return rollout.starved
+
+    def learn(self, position: Position, tally: Tally, stopwatch: Stopwatch) -> tuple[Rollout, Batch | None]:
+        """Sample, compute advantages, update. There is no batch if the rollout starved."""
+        recipe = measured(self.config.recipe(), tally)
+        self.learner.configure(self.config.train, self.config.rollout.temperature, needs(recipe))
+        rollout = self.collector.collect(position, recipe, stopwatch)
+        if rollout.starved:
+            return rollout, None
+        self.weight_sync.before_update(position.step, tally)
+        with stopwatch.phase("score"):
+            batch = self._compute_advantages(rollout, recipe, position, tally)
+        with stopwatch.phase("update"):
+            self._update(position.step, batch, recipe, tally)
+        return rollout, batch
+
+    def start_tricks(self, position: Position, previous: Recipe) -> None:
+        """Give a first state to each trick that was not in the previous recipe."""
+        position.tricks = {
+            trick.name: position.tricks[trick.name] if trick in previous else trick.first_state()
+            for trick in self.config.recipe()
+        }
 
     def _compute_advantages(self, rollout: Rollout, recipe: Recipe, position: Position, tally: Tally) -> Batch:
         sampling = self.collector.sampling
@@ -93,8 +129,8 @@ class Loop:
         networks = {}  # Keyed by metric prefix.
         if batch.returns is not None:
             networks["critic"] = self.learner.update_critic, learning_rate(train, step, train.critic_lr)
-        if step > (critic_only_steps := critic_warmup(recipe)):
-            networks["update"] = self.learner.update, learning_rate(train, step, train.lr, critic_only_steps)
+        if step > self.critic_only_until:
+            networks["update"] = self.learner.update, learning_rate(train, step, train.lr, critic_warmup(recipe))
         for index, rows in enumerate(minibatches(batch.groups, train, derive_seed(self.seed, "minibatches", step))):
             seed = derive_seed(self.seed, "update", step, index)
             minibatch = replace(batch.take(rows), seed=seed, is_fresh=index == 0)
@@ -126,7 +162,7 @@ def minibatches(groups: torch.Tensor, config: TrainConfig, seed: int) -> Iterato
 def learning_rate(config: TrainConfig, step: int, peak_lr: float, delay: int = 0) -> float:
     """Steps count from 1, and the schedule starts after `delay` steps. No step gets a learning rate of 0."""
     step, steps = step - delay, config.steps - delay
-    if step <= config.warmup:
+    if config.warmup and step <= config.warmup:
         return peak_lr * step / config.warmup
     if config.schedule == "constant":
         return peak_lr

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from ablate.config import TrainConfig
 from ablate.recipe.recipe import Recipe
 from ablate.train.types import Batch, Completion, Request, Sampling, Scores, TokenIds, Update
 
@@ -27,6 +28,9 @@ class Sampler(Protocol):
 
 
 class Learner(Protocol):
+    def configure(self, config: TrainConfig, temperature: float, needs: frozenset[str]) -> None:
+        """Use these settings from now on. `needs` must be among those that the learner was built for."""
+
     def score(
         self,
         prompts: Sequence[TokenIds],

@@ -22,7 +22,7 @@ class Recorder:
     folder: RunFolder
     world: World
     tokenizer: Tokenizer
-    evaluator: Evaluator
+    evaluator: Evaluator | None
     weight_sync: WeightSync
 
     def measure(self, step: int, rollout: Rollout, batch: Batch | None, rank_tally: Tally) -> dict[str, float]:
@@ -49,7 +49,7 @@ class Recorder:
         for name, value in metrics.items():
             if not math.isfinite(value):
                 raise DivergedError(f"{name} is {value}")
-        if last or step in self.config.evaluation_steps():
+        if self.evaluator and (last or step in self.config.evaluation_steps()):
             with stopwatch.phase("eval"), self.weight_sync.current_weights():
                 metrics = metrics | self.evaluator.evaluate(step, last=last)
         self.folder.record_step(step, metrics | stopwatch.seconds)

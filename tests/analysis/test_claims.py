@@ -71,7 +71,7 @@ def test_a_claim_needs_every_part_and_its_parts_share_a_correction(tmp_path):
 def test_a_mean_over_cells_does_not_hide_one_that_goes_the_other_way(tmp_path, effects, direction):
     (check,) = checked(tmp_path, effects, f"{{arm: centred, direction: {direction}}}").checks
     assert (check.verdict, check.reason) == ("contradicted", "It does not hold for kind=base.")
-    assert checked(tmp_path, [-0.01, 0.4], "{arm: centred, direction: higher}").verdict == "supported"
+    assert checked(tmp_path, [0.1, 0.4], "{arm: centred, direction: higher}").verdict == "supported"
 
 
 def test_a_contrary_cell_is_corrected_for_all_the_tests_of_its_claim(tmp_path):

@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-from ablate.analysis.power import PowerModel, final_seeds, pilot_widening, pooled_spread
-from ablate.analysis.statistics import welch
+from ablate.analysis.power import PowerModel, final_seeds, pilot_widening
+from ablate.analysis.statistics import pooled_spread, welch
 from ablate.analysis.verdicts import judge
 from ablate.records.manifest import Criterion
 

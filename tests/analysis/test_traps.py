@@ -33,7 +33,8 @@ def found(folder, arm=None, curve=(0.2, 0.4, 0.5, 0.6, 0.6), changes=None, text=
 @pytest.mark.parametrize(
     ("kind", "metric", "off", "not_off"),
     [
-        ("inert", "trick/group_mean", 0, 1e-6),
+        ("inert", "trick/group_mean", 0, 0.5),
+        ("barely_acted", "trick/group_mean", 0.0009, 0.0011),
         ("no_signal", "groups/no_signal", 1, 0.99),
         ("grader_errors", "grader/timeouts", 2, 1),
         ("unequal_tokens", "tokens/total", 130, 110),

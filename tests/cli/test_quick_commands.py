@@ -21,10 +21,10 @@ def imported_by(*arguments):
 
 @pytest.mark.parametrize("command", [["--help"], ["plan", "clip_higher"], ["tricks"], ["status"]])
 def test_quick_commands_import_nothing_heavy(command, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # With the runs of `make run` at hand, the plan needs scipy for its power.
+    monkeypatch.chdir(tmp_path)
     modules = imported_by("-m", "ablate", *command)
     assert "typer" in modules
-    assert not modules & HEAVY
+    assert modules & HEAVY == ({"scipy"} if "plan" in command else set())  # For the cost of each design.
 
 
 def test_the_training_path_imports_no_tracking_or_plotting():

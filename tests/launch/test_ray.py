@@ -128,6 +128,21 @@ def test_a_sweep_gives_the_local_records_and_a_two_rank_run_spans_both_nodes(clu
     assert records_in(tmp_path / "ray") == records_in(tmp_path / "local")
 
 
+def test_a_branch_and_its_screen_give_the_local_numbers_and_need_a_shared_folder(cluster, tmp_path):
+    sweep = write(tmp_path / "s.yaml", "seeds: 1\nbranch_at: 1\ndesign: {add_one: [group_mean]}")
+    command, options = ["run", sweep, *quick("kind=aligned"), "--json"], {"ABLATE_MLFLOW": "off"}
+    with on(cluster, command, tmp_path / "ray", **options) as process:
+        assert process.wait() == 2
+    with on(cluster, [*command, f"train.checkpoint_dir={tmp_path / 'shared'}"], tmp_path / "ray", **options) as process:
+        assert process.wait() == 0
+    assert cli(*command, "--out", tmp_path / "local", env=options).returncode == 0
+    on_ray, local = (json.loads((tmp_path / out / "s" / "report.json").read_text()) for out in ("ray", "local"))
+    assert on_ray["comparisons"][0]["shift"] == local["comparisons"][0]["shift"] is not None
+    for run in local["runs"]:
+        folders = [stored_runs(tmp_path / out)[run["id"]] for out in ("ray", "local")]
+        assert (folders[0].read("provenance")["resumed_at"], record_of(folders[0])) == (1, record_of(folders[1]))
+
+
 def sockets_of(process):
     with suppress(psutil.Error):
         return process.net_connections()

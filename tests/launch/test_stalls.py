@@ -25,6 +25,14 @@ def test_silence_is_measured_against_the_runs_slowest_step(tmp_path, step_second
     assert bool(stall_of(folder)) == is_stalled
 
 
+@pytest.mark.parametrize("metrics", [{0: {}}, {0: {}, 1: {"time/step": 5}}])
+def test_a_screen_that_is_trying_its_arms_is_not_stalled(tmp_path, metrics):
+    folder = store_run(tmp_path, "a", metrics, "pending")
+    folder.write("config", {"hashed": {"screen": [[0, 1], ["key"] * 30]}})
+    os.utime(folder.path / "metrics.jsonl", (time.time() - 600,) * 2)
+    assert stall_of(folder) is None
+
+
 def test_a_stopped_rank_is_flagged_and_a_one_rank_run_listens_nowhere(tmp_path):
     def stalls():
         return [run["stalled"] for run in json.loads(cli("status", "--json", cwd=tmp_path).stdout)["sweeps"][0]["runs"]]

@@ -1,38 +1,18 @@
 """The plan's power, the pilot, and seeds that are added by hand."""
 
 import json
+import re
 
+import made_up_sweeps
 import pytest
 from scipy import stats
+from simulation import design, simulate
 
-from ablate.api import report
-from ablate.launch.execute import Executor
-from ablate.spec.spec import load_spec
-from ablate.sweep.stages import Stages
-from support import TWO_ARMS, cli, store_run, write
-
-
-class MadeUp:
-    """A launcher whose runs have the scores of `score(has a trick, seed)`."""
-
-    def __init__(self, out, score):
-        self.out, self.score, self.batches = out, score, []
-
-    def check(self, job):
-        pass
-
-    def run(self, jobs, deadline):
-        self.batches.append(len(jobs))
-        for job in jobs:
-            score = self.score(bool(job.config.tricks), job.seed)
-            store_run(self.out, job.run_id, {step: {"eval/accuracy": score * (step > 0)} for step in range(0, 51, 10)})
-            yield [], job.run_id
+from support import TWO_ARMS, cli, write
 
 
 def follow(folder, text, score, **options):
-    course = Stages(load_spec(str(write(folder / "sweep.yaml", text + TWO_ARMS)), **options), folder)
-    launcher = MadeUp(folder, score)
-    return report(course.follow(Executor([course.plan()], launcher, folder)), folder), launcher.batches
+    return made_up_sweeps.follow(folder, text + TWO_ARMS, lambda tricks, seed: score(bool(tricks), seed), **options)
 
 
 def test_the_plan_gives_the_power_from_a_stated_spread_or_from_cached_runs(tmp_path):
@@ -76,3 +56,36 @@ def test_seeds_added_after_a_report_are_named_for_as_long_as_its_runs_are_used(t
         return sum(trap.kind == "seeds_added" for trap in findings.traps)
 
     assert [flagged(seeds) for seeds in (3, 3, 5, 5, 6, [20, 21, 22])] == [0, 0, 1, 1, 2, 0]
+
+
+def test_a_criterion_that_is_edited_after_a_report_is_named(tmp_path):
+    def flagged(text):
+        findings, _ = follow(tmp_path, text, lambda trick, seed: 0.5 + seed / 100)
+        return [trap.message for trap in findings.traps if trap.kind == "post_hoc"]
+
+    assert flagged("margin: 0.01\n") == flagged("margin: 0.01\n") == []
+    (message,) = flagged("margin: 0.05\n")
+    assert "margin was chosen after the runs" in message
+    assert flagged("margin: 0.05\n") == [message]
+
+
+def test_the_plan_prices_each_design_and_recommends_one(tmp_path):
+    def options(arms):
+        sweep = write(tmp_path / "plan.yaml", f"margin: 0.05\nspread: 0.022\n{arms}")
+        plan = json.loads(cli("plan", sweep, "--json", "--out", tmp_path).stdout)
+        return {option["design"]: option for option in plan["designs"]["options"]}
+
+    seven = options(design("", 7))
+    assert [name for name in seven if seven[name]["recommended"]] == ["fractional"]
+    assert (seven["fixed seeds"]["runs"], seven["fixed seeds"]["hours"]) == (64, None)
+    assert seven["branch"]["runs"] < seven["looks"]["runs"] < 64
+    for name in ("fixed seeds", "looks", "shared baseline"):  # The advice must hold when it is followed.
+        keys = re.sub(r", (?=[a-z])", "\n", seven[name]["setting"])
+        outcome = simulate(design(f"margin: {0.05 / 0.022}\n{keys}", 7), sweeps=100)
+        assert outcome.conclusive > 0.8
+        assert outcome.runs == pytest.approx(seven[name]["runs"], rel=0.2)
+    assert options("arms: {a: {}, b: {kind: aligned}}").keys() == {"fixed seeds", "looks", "shared baseline"}
+    factorial = options("design: {factorial: [clip_higher, token_level_loss]}")
+    assert (factorial.keys(), factorial["fixed seeds"]["runs"] % 4) == ({"fixed seeds", "fractional", "branch"}, 0)
+    assert options(design("controls: [noise]", kind="ladder")).keys() == {"fixed seeds", "looks", "branch"}
+    assert "fractional" not in options("design: {scan: {train.lr: [1e-4, 2e-4, 3e-4]}}")

@@ -55,7 +55,7 @@ def test_the_page_gives_the_answer_the_figures_and_the_differences(browser, tmp_
     assert page.inner_text("h1") == "Does it help?"
     assert page.locator(".verdict").all_inner_texts() == ["helps", "helps"]
     assert "+0.210 (95% interval +0.149 to +0.271)" in page.inner_text("#answers")
-    assert (page.locator("#effects img").count(), page.locator("#curves img").count()) == (1, 2)
+    assert (page.locator("#effects img").count(), page.locator("#curves img:visible").count()) == (1, 2)
     assert page.locator(".grid .helps").count() == 2
     assert "Each effect stays the same" not in page.inner_text("#answers")  # Three seeds cannot show that.
     assert "tricks.group_mean: none -> group_mean" in page.inner_text("[data-name=differences]")
@@ -104,7 +104,12 @@ def test_the_controls_work(browser, tmp_path):
     manifest = made_up(tmp_path, "seeds: 3\n" + TWO_ARMS, metrics).manifest
     report(manifest, tmp_path)
     page = visit(browser, tmp_path / "sweep" / "report.html")
-    for label, words in (("By tokens", "Generated tokens"), ("By time", "Seconds of training"), ("By steps", "Steps")):
+    for label, words in (
+        ("By tokens", "Generated tokens"),
+        ("By time", "Seconds of training"),
+        ("Each seed", "Held-out accuracy, each seed"),
+        ("By steps", "Steps"),
+    ):
         page.click(f"label:text('{label}')")
         assert page.locator("#curves img:visible").count() == 1
         assert {words, "centred"} <= set(ElementTree.fromstring(download(page, "#curves a:visible")).itertext())

@@ -4,6 +4,7 @@ import pytest
 from scipy import stats
 
 import ablate
+from ablate.errors import InputError
 from support import made_up, plan_of
 
 BASE = "base: {tricks: [group_mean, group_std]}\n"
@@ -131,4 +132,44 @@ def test_the_controls_are_the_baseline_on_other_seeds_and_with_a_coin(tmp_path):
 )
 def test_bad_designs_are_refused(tmp_path, text, message):
     with pytest.raises(ablate.InputError, match=message):
+        plan_of(tmp_path, text)
+
+
+ARMS = "arms: {a: {}, b: {tricks: [clip_higher]}}\n"
+FRACTION = "design: {fractional: [clip_higher, kl_loss]}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (ARMS + "seeds: {looks: [1, 3]}", "2: seeds.looks: should be increasing seed counts from 2"),
+        (ARMS + "seeds: {looks: [4, 3]}", "should be increasing"),
+        (ARMS + "seeds: {looks: []}", "at least 1 item"),
+        (ARMS + "seeds: {looks: [3], max: 8}", "unknown key 'max'"),
+        (ARMS + "seeds: {looks: [3]}\npaired: false", "always compare the arms seed by seed"),
+        ("arms: {a: {}}\nseeds: {looks: [3]}", "needs an arm to compare"),
+        ("design: {factorial: [clip_higher]}\nseeds: {looks: [3]}", "`factorial` cannot be combined with `looks`"),
+        (ARMS + "seeds: 1\nbaseline_seeds: 1", "seeds from 2 to"),
+        (ARMS + "seeds: 4\nbaseline_seeds: 3", "seeds from 4 to"),
+        (ARMS + "baseline_seeds: 8\npaired: true", "would have no partner"),
+        (ARMS + "baseline_seeds: 8\nseeds: {looks: [3]}", "cannot be combined with `looks`"),
+        (ARMS + "branch_at: 50", "leaves a no step of its own"),
+        (ARMS + "branch_at: 0", "steps from 1 to"),
+        ("arms: {a: {}, b: {kind: aligned}}\nbranch_at: 5", "2: branch_at: b cannot branch from a.* model.path"),
+        ("arms: {a: {}, b: {difficulty: easy}}\nbranch_at: 5", "differ in data.train.size"),
+        ("arms: {a: {}, b: {lora.rank: 2}}\nbranch_at: 5", "differ in lora.rank"),
+        ("arms: {a: {tricks: [clip_higher: {start_at: 50}]}}", "would never start"),
+        ("arms: {a: {tricks.clip_higher.start_at: soon}}", "should be a number of steps"),
+        ("arms: {a: {tricks: [group_std, group_mean: {start_at: 5}]}}", "group_std does not fit"),
+        (FRACTION + "paired: true", "a seed of its own"),
+        (FRACTION + "branch_at: 5", "a seed of its own"),
+        (FRACTION + "controls: [noise]", "cannot be combined with `controls`"),
+        (FRACTION + "base: {tricks: [kl_loss]}", "the factor kl_loss changes nothing"),
+        ("design: {fractional: [no_clip, cispo]}", r"no_clip\+cispo cannot run"),
+        ("design: {fractional: {a: {train.lr: 1e-3}, b: {train.lr: 1e-4}}}", "overrides what a sets: train.lr"),
+        ("design: {fractional: {a, b, c, d, e, f, g, h, i}}", "at most 8 factors"),
+    ],
+)
+def test_a_design_that_cannot_give_a_test_is_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
         plan_of(tmp_path, text)

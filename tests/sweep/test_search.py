@@ -72,7 +72,7 @@ class MadeUp:
 
 def follow(folder, text, *overrides, rerun=False, **options):
     course, launcher = (
-        Stages(load_spec(str(write(folder / "s.yaml", text)), overrides), folder),
+        Stages(load_spec(str(write(folder / "s.yaml", f"screen: false\n{text}")), overrides), folder),
         MadeUp(folder, **options),
     )
     return course.follow(Executor([course.plan()], launcher, folder, rerun=rerun)), launcher

@@ -61,7 +61,15 @@ class TorchLearner:
         sharding.place(self._policy, config)
         self._optimizer = Optimizer(model, config, world)
         self._held: dict[str, Tensor] = {}
+        self._holds_weights = "held_weights" in needs
         self.hold()
+
+    def configure(self, config: TrainConfig, temperature: float, needs: frozenset[str]) -> None:
+        self._config, self._needs, self._policy.temperature = config, needs, temperature
+        if isinstance(self._reference, Policy):
+            self._reference.temperature = temperature
+        for optimizer in (self._optimizer, *([self._critic_optimizer] if self._critic else [])):
+            optimizer.configure(config)
 
     @torch.no_grad()
     def score(
@@ -73,7 +81,9 @@ class TorchLearner:
         policy: bool = True,
     ) -> Scores:
         columns: dict[str, Tensor] = {}
-        if not (policy or self._reference or self._critic):
+        reference = self._reference if self._needs & REFERENCE_INPUTS else None
+        critic = self._critic if "values" in self._needs else None
+        if not (policy or reference or critic):
             return Scores()
         for rows, tokens in self._micro_batches(prompts, responses, range(len(prompts))):
             outputs = {}
@@ -84,10 +94,10 @@ class TorchLearner:
                     truncated_sampling=truncated_sampling,
                     reference=self._reference_for_kl(tokens, "old_ref_kl"),
                 )
-            if self._reference:
-                outputs["ref_logp"] = self._reference(tokens)["logp"]
-            if self._critic:
-                outputs["values"] = self._critic(tokens)
+            if reference:
+                outputs["ref_logp"] = reference(tokens)["logp"]
+            if critic:
+                outputs["values"] = critic(tokens)
             columns = columns or {name: torch.zeros(len(responses), max(map(len, responses))) for name in outputs}
             for name in outputs if rows else ():
                 columns[name][rows, : tokens.width] = outputs[name].cpu()
@@ -131,7 +141,7 @@ class TorchLearner:
         return self._optimize("the critic's", self._critic_optimizer, loss, minibatch, weights, all_rows, lr)
 
     def hold(self) -> None:
-        if "held_weights" in self._needs:
+        if self._holds_weights:
             self._held = {
                 name: weight.detach().clone() for name, weight in self._model.named_parameters() if weight.requires_grad
             }

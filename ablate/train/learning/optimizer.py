@@ -25,6 +25,11 @@ class Optimizer:
             self._weights.values(), config.lr, BETAS, EPSILON, config.weight_decay, fused=True
         )
 
+    def configure(self, config: TrainConfig) -> None:
+        """Also drops any gradient that a diverged update left behind."""
+        self._config, self._adam.param_groups[0]["weight_decay"] = config, config.weight_decay
+        self._adam.zero_grad()
+
     @torch.no_grad()
     def clip(self) -> float:
         """Clip the gradient, and return its norm before clipping."""

@@ -25,7 +25,7 @@ class Policy(nn.Module):
     def __init__(self, model: PreTrainedModel, temperature: float, precision: str) -> None:
         super().__init__()
         self.model = model
-        self._temperature = temperature
+        self.temperature = temperature
         self._precision = precision
         self._rows = max(1, CHUNK_LOGITS // model.config.get_text_config().vocab_size)
         self._splits_at_head = True
@@ -92,7 +92,7 @@ class Policy(nn.Module):
         """Log-probabilities over the whole vocabulary at the sampling temperature."""
         with models.compute_in(self._precision, features.device):
             logits = self._head(features, head) if self._splits_at_head else features
-        return (logits.float() if self._temperature == 1 else logits.float() / self._temperature).log_softmax(-1)
+        return (logits.float() if self.temperature == 1 else logits.float() / self.temperature).log_softmax(-1)
 
     def _features(self, ids: Tensor, **arguments: Tensor) -> Tensor:
         """The output head's input, or the logits if the model cannot be split at its head."""

@@ -55,9 +55,10 @@ def preflight(
         if not trusted and any(b'"auto_map"' in file.read_bytes() for file in model_folder.glob("*config.json")):
             reason += " The model comes with its own code. If you trust that code, set model.trust_remote_code=true."
         raise InputError(f"transformers cannot use {config.model.path} as a causal LM: {reason}") from None
-    try_rewards(config, fitted.dataset, tokenizer)
-    if config.plugins:
-        processes.call_in_child(partial(try_tricks, config))
+    for phase in config.phases():
+        try_rewards(phase, fitted.dataset, tokenizer)
+        if phase.plugins:
+            processes.call_in_child(partial(try_tricks, phase))
     notes = overlong_notes(fitted.metrics(), config.data.overlong) + _tokenizer_notes(config, tokenizer)
     floats = parameters * config.stored_floats(3) // config.train.ranks
     if config.train.device == "cuda":

@@ -41,18 +41,21 @@ class Rollout:
         return _summed(self.rewards)
 
 
+@dataclass(frozen=True)
 class Collector:
-    def __init__(self, responder: Responder, problems: Problems, config: RolloutConfig, seed: int) -> None:
-        self._responder = responder
-        self._problems = problems
-        self._config = config
-        self._seed = seed
-        self.sampling = Sampling(config.max_tokens, config.temperature, config.top_k, config.top_p)
+    responder: Responder
+    problems: Problems
+    config: RolloutConfig
+    seed: int
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.config.max_tokens, self.config.temperature, self.config.top_k, self.config.top_p)
 
     def collect(self, position: Position, recipe: Recipe, stopwatch: Stopwatch) -> Rollout:
         """Collect a rollout, and advance the problem and token counts in `position`."""
-        config = self._config
-        stream = shuffled_epochs(self._problems, self._seed, position.problems_drawn)
+        config = self.config
+        stream = shuffled_epochs(self.problems, self.seed, position.problems_drawn)
         batch_size, rounds = config.prompts * config.group_size, round_budget(recipe)
         sampled: list[Response] = []
         rewards: list[Tensor] = []
@@ -60,8 +63,8 @@ class Collector:
         for round_ in range(rounds):
             problems = list(islice(stream, config.prompts))
             position.problems_drawn += config.prompts
-            seed = derive_seed(self._seed, "rollout", position.step, round_)
-            groups = self._responder.respond(
+            seed = derive_seed(self.seed, "rollout", position.step, round_)
+            groups = self.responder.respond(
                 problems, config.group_size, self.sampling, seed, stopwatch, position.step - 1
             )
             responses = [response for group in groups for response in group]
@@ -94,10 +97,10 @@ class Collector:
         self, kept: Sequence[Response], position: Position, recipe: Recipe, stopwatch: Stopwatch
     ) -> tuple[list[Response], Tensor]:
         """Return the greedy response to each prompt, and its shaped reward repeated for each response in the group."""
-        size, seed = self._config.group_size, derive_seed(self._seed, "greedy", position.step)
+        size, seed = self.config.group_size, derive_seed(self.seed, "greedy", position.step)
         problems = [response.problem for response in kept[::size]]
-        greedy = Sampling(self._config.max_tokens, temperature=0)
-        groups = self._responder.respond(problems, 1, greedy, seed, stopwatch, position.step - 1)
+        greedy = Sampling(self.config.max_tokens, temperature=0)
+        groups = self.responder.respond(problems, 1, greedy, seed, stopwatch, position.step - 1)
         responses = [response for (response,) in groups]
         inputs = self._inputs(responses, position, seed) | {"groups": torch.arange(len(responses))}
         return responses, measured(recipe, None).shape(**inputs).repeat_interleave(size, 0)
@@ -106,12 +109,12 @@ class Collector:
         tokens = padded([response.completion.ids for response in responses], np.int64)
         columns = self._columns(responses)
         columns |= {"tokens": tokens, "mask": torch.arange(tokens.shape[1]) < columns["lengths"][:, None]}
-        return {"max_tokens": self._config.max_tokens, "state": position.tricks, "seed": seed, **columns}
+        return {"max_tokens": self.config.max_tokens, "state": position.tricks, "seed": seed, **columns}
 
     def _columns(self, responses: Sequence[Response]) -> dict[str, Tensor]:
         return {
             "rewards": torch.tensor([response.grade.parts for response in responses], dtype=torch.float64),
-            "groups": torch.arange(len(responses)) // self._config.group_size,
+            "groups": torch.arange(len(responses)) // self.config.group_size,
             "lengths": torch.tensor([len(response.completion.ids) for response in responses]),
             "truncated": torch.tensor([response.completion.truncated for response in responses]),
         }

@@ -40,7 +40,7 @@ class Tokenizer:
                 raise InputError(f"{key} would have no effect: {reason}.", keys=[key])
         model_config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted).get_text_config()
         self._context: float = getattr(model_config, "max_position_embeddings", None) or math.inf
-        self.response_limit = max(config.rollout.max_tokens, config.eval.max_tokens or 0)
+        self.response_limit = max(config.eval.max_tokens or 0, *(phase.rollout.max_tokens for phase in config.phases()))
         self.prompt_limit = min(self.data.max_prompt_tokens or math.inf, self._context - self.response_limit)
         if self.prompt_limit < 1:
             raise InputError(

@@ -10,7 +10,9 @@ import pytest
 import torch
 
 from ablate.launch.local import LocalLauncher
-from support import ROOT, finish, jobs_of, numbers
+from ablate.spec.spec import load_spec
+from ablate.sweep.screen import screen
+from support import ROOT, finish, jobs_of, numbers, quick, stored_runs, write
 
 pytestmark = [
     pytest.mark.vllm,
@@ -87,3 +89,18 @@ def test_rollout_stop_ends_responses_at_strings_and_ids(launcher, tmp_path):
         assert 5 not in row["ids"][:-1]
         assert "; 1" not in row["response"][:-1]
         assert row["length"] == len(row["response"].split())
+
+
+def test_a_screen_shares_one_rollout_and_leaves_the_engine_with_the_right_weights(launcher, tmp_path):
+    sweep = write(
+        tmp_path / "s.yaml", "base: {tricks: [group_mean]}\ndesign: {add_one: [clip_lower, token_level_loss]}"
+    )
+    spec = load_spec(str(sweep), quick(*VLLM, "kind=aligned"))
+    same, other = screen(spec, launcher, tmp_path, [0, 2], catalogue=False, rerun=False).arms
+    assert (same.mean.shift < 0.02 < other.mean.shift, other.mean.own_rollout, other.mean.steps) == (
+        True,
+        False,
+        [0, 2],
+    )
+    (folder,) = stored_runs(tmp_path / "screens").values()
+    assert all(step["policy/sampler_gap"] < 1e-4 for step in numbers(folder)[1:])

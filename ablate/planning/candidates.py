@@ -1,0 +1,50 @@
+"""Which arms a screen can measure, and the keys under which it stores their update shifts."""
+
+from dataclasses import dataclass
+
+from ablate.config.screening import Candidate
+from ablate.digests import short_hash
+from ablate.planning.setups import SCHEDULE_KEYS, Setup, differences, fixed_differences
+from ablate.recipe.slots import SamplerLag
+
+
+@dataclass(frozen=True)
+class Screen:
+    """The arms of one cell."""
+
+    baseline: Setup
+    candidates: list[Candidate]
+    left_out: dict[str, str]
+    """Why one step cannot measure each of the other arms."""
+
+
+def screen_of(baseline: Setup, arms: list[tuple[Setup, Setup]]) -> Screen:
+    """`arms` pairs each arm with the one that it is compared with."""
+    candidates: list[Candidate] = []
+    left_out: dict[str, str] = {}
+    for setup, against in arms:
+        if reason := _obstacle(setup, baseline, against, left_out):
+            left_out[setup.arm] = reason
+            continue
+        key = short_hash([each.ingredients for each in (baseline, against, setup)])
+        other = None if against.arm == baseline.arm else against.arm
+        candidates.append(
+            Candidate(name=setup.arm, key=key, config=setup.config, hashed=setup.ingredients, against=other)
+        )
+    return Screen(baseline, candidates, left_out)
+
+
+def _obstacle(setup: Setup, baseline: Setup, against: Setup, left_out: dict[str, str]) -> str | None:
+    if against.arm in left_out:
+        return f"It is compared with {against.arm}, which is not measured."
+    if fixed := fixed_differences(setup, baseline):
+        return f"It differs in {', '.join(fixed)}, so it cannot start from the baseline's training state."
+    changes = differences(setup, against)
+    is_only_timing = setup.config.recipe() == against.config.recipe() and all(
+        x.key.startswith("tricks.") for x in changes
+    )
+    if any(change.key in SCHEDULE_KEYS for change in changes) or (changes and is_only_timing):
+        return "It changes a schedule, which one step cannot show."
+    if len({tuple(x for x in each.config.recipe() if isinstance(x, SamplerLag)) for each in (setup, baseline)}) > 1:
+        return "It changes sampling: it has no shared rollout, and one step cannot show a sampler's lag."
+    return None

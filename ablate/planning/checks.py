@@ -1,0 +1,68 @@
+"""Refuses a sweep whose arms, cells or factors could not be compared."""
+
+from ablate.errors import InputError, unknown
+from ablate.planning.setups import Setup, differences, flat_config
+from ablate.records import metrics
+from ablate.records.manifest import Cell, cell_label
+from ablate.spec.spec import Spec
+
+
+def check_same_evaluation(setup: Setup, baseline: Setup, spec: Spec) -> None:
+    for key in type(setup.config.eval).model_fields:
+        if getattr(setup.config.eval, key) != getattr(baseline.config.eval, key):
+            setter = (
+                setup if any(f"eval.{key}" in layer.settings for layer in spec.arms[setup.arm].layers) else baseline
+            )
+            raise InputError(
+                f"arms {baseline.arm} and {setup.arm} would be evaluated differently. Set this key under base or "
+                "across.",
+                setter.draft.origin(f"eval.{key}"),
+            )
+    if any(
+        setup.ingredients["data"].get(key) != baseline.ingredients["data"].get(key) for key in ("eval", "eval columns")
+    ):
+        raise InputError(
+            f"arms {baseline.arm} and {setup.arm} would be evaluated on different problems. Set one data.eval in base.",
+            spec.entries["arms"].origin,
+        )
+
+
+def check_metric(setup: Setup, spec: Spec) -> None:
+    scores = [*metrics.EVALUATION, *(f"pass@{k}" for k in metrics.pass_at_ks(setup.config.eval.samples))]
+    set_prefixes = [f"eval/{name}" for name in setup.dataset.eval] if len(setup.dataset.eval) > 1 else []
+    prefixes = ["eval", *set_prefixes, *(["validation"] if setup.dataset.validation else [])]
+    recorded = [*(f"{prefix}/{score}" for prefix in prefixes for score in scores), *metrics.TRAINING]
+    recorded += [f"rewards/{reward.label}" for reward in setup.config.rewards] if len(setup.config.rewards) > 1 else []
+    claim_metrics = [
+        ("claims", expectation.metric) for claim in spec.claims for expectation in claim.expect if expectation.metric
+    ]
+    for key, metric in [("metric", spec.criterion.metric), *claim_metrics]:
+        if metric not in recorded:
+            raise InputError(unknown("metric", metric, recorded), spec.entries[key].origin)
+
+
+def check_cells_differ(cells: list[list[Setup]], spec: Spec) -> None:
+    seen: dict[str, Cell] = {}
+    for setups in cells:
+        cell = setups[0].cell
+        if (first := seen.setdefault(repr([setup.ingredients for setup in setups]), cell)) is not cell:
+            raise InputError(
+                f"the cells {cell_label(first)} and {cell_label(cell)} would have identical runs. Check whether base "
+                "or an arm overrides the setting that distinguishes them, such as model.path. To compare your own "
+                "models, list them under model.path in `across`.",
+                spec.entries["across"].origin,
+            )
+
+
+def check_factors_combine(spec: Spec, arms: dict[str, Setup], factors: list[Setup]) -> None:
+    """A factor that overrode another would leave that one off in rows that count it as on."""
+    own_changes = {setup.arm: differences(setup, arms[spec.baseline]) for setup in factors}
+    for name, setup in arms.items():
+        config = flat_config(setup.config)
+        for factor in spec.arms[name].factors:
+            if lost := next(
+                (change.key for change in own_changes[factor] if config.get(change.key) != change.arm), None
+            ):
+                raise spec.entries["design"].error(
+                    f"in the row {name}, another factor overrides what {factor} sets: {lost}."
+                )

@@ -1,0 +1,90 @@
+"""Tests of how an arm changed training, apart from its score: entropy, length, pass@k, KL and users' own metrics."""
+
+from functools import partial
+from itertools import repeat
+from typing import Literal
+
+from ablate.analysis import fractional, statistics
+from ablate.analysis.contrasts import difference
+from ablate.analysis.runs import EVALUATED, Change, Run, mean_of
+from ablate.records import metrics
+from ablate.records.manifest import Cell, Manifest, Record
+
+STANDARD = ("policy/entropy", "response/length", "policy/kl", metrics.REFERENCE_KL)
+BUILT_IN = (*EVALUATED, "trick/", "critic/", "kl_reward/", "grader/", "repetition/", metrics.OVERLONG)
+PASS_AT = "eval/pass@"
+MAX_OWN_METRICS = 40
+
+
+class Mechanism(Record):
+    cell: Cell
+    arm: str
+    metric: str
+    mean: float | None
+    mean_baseline: float | None
+    effect: float | None
+    low: float | None
+    high: float | None
+    p: float | None
+    p_adjusted: float | None
+    verdict: Literal["higher", "lower", "inconclusive"]
+    assumption: str
+
+
+def mechanisms(manifest: Manifest, runs: list[Run], subjects: list[Change]) -> list[Mechanism]:
+    """`subjects` are the sweep's changes, with the runs that their verdicts use. All the tests share one correction."""
+    tests = []
+    for metric in _metrics(manifest, runs):
+        score = partial(_late_mean, metric=metric)
+        contrasts = [difference(change.runs, change.baseline_runs, score) for change in subjects]
+        estimates = (
+            fractional.main_effects(manifest, runs, score)
+            if manifest.fractional
+            else [contrast.estimate for contrast in contrasts]
+        )
+        for index, (change, contrast, estimate) in enumerate(zip(subjects, contrasts, estimates, strict=True)):
+            means = {
+                "mean": mean_of(map(score, change.runs)),
+                "mean_baseline": mean_of(map(score, change.baseline_runs)),
+            }
+            if any(mean is not None for mean in means.values()):
+                fields = {"cell": change.cell, "arm": change.name, "metric": metric} | means
+                tests.append((index, fields | contrast.summary_with(estimate), estimate))
+    tests.sort(key=lambda test: test[0])
+    adjusted = statistics.corrected([estimate for *_, estimate in tests], repeat(None))
+    return [
+        Mechanism.model_validate(
+            fields
+            | {
+                "p_adjusted": p.differs,
+                "assumption": estimate.assumption if estimate else "",
+                "verdict": "inconclusive",
+            }
+            | (
+                {"verdict": "higher" if estimate.effect > 0 else "lower"}
+                if estimate and statistics.is_significant(p.differs)
+                else {}
+            )
+        )
+        for (_, fields, estimate), p in zip(tests, adjusted, strict=True)
+    ]
+
+
+def _metrics(manifest: Manifest, runs: list[Run]) -> list[str]:
+    recorded = {name for run in runs for name in run.metrics.columns}
+    largest_k = max((int(name.removeprefix(PASS_AT)) for name in recorded if name.startswith(PASS_AT)), default=1)
+    standard = [name for name in (*STANDARD, *[f"{PASS_AT}{largest_k}"] * (largest_k > 1)) if name in recorded]
+    own = sorted(
+        name for name in recorded - {*STANDARD, *metrics.TRAINING, "time/eval"} if not name.startswith(BUILT_IN)
+    )
+    return [name for name in (*standard, *own[:MAX_OWN_METRICS]) if name != manifest.criterion.metric]
+
+
+def _late_mean(run: Run, metric: str) -> float | None:
+    """The mean over the part of training that the score covers. One step of a training metric is too noisy."""
+    if metric.startswith(EVALUATED):
+        return run.score_of(metric)
+    steps, values = run.metrics.points(metric)
+    if not run.ended or not len(steps):
+        return None
+    return float(values[steps >= min(run.scored_steps[0], steps[-1])].mean())

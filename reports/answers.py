@@ -1,0 +1,124 @@
+"""The report's first lines: for each arm, the verdict, the reason behind it and the scale that it was measured at."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ablate.analysis.activity import RARE_SHARE
+from ablate.analysis.findings import Findings
+from ablate.analysis.mechanisms import Mechanism
+from ablate.analysis.runs import Change
+from ablate.analysis.verdicts import Comparison, MainEffect
+from ablate.records.manifest import Criterion, Trap
+from ablate.reports import wording
+
+MAX_ANSWERS = 4
+MAX_TRAPS = 3
+METRIC_NAMES = {
+    "policy/entropy": "entropy",
+    "response/length": "response length",
+    "policy/kl": "KL within a step",
+    "policy/ref_kl": "KL from the starting model",
+}
+
+
+@dataclass(frozen=True)
+class Answer:
+    effect: Comparison | MainEffect
+    sentence: str
+    reasons: str = ""
+    """How much the change acted, and what else it changed."""
+    caveats: str = ""
+    limits: str = ""
+    """The scale, and how many collapses the seeds could have missed."""
+
+
+def answers(findings: Findings) -> list[Answer]:
+    criterion, significant = (
+        findings.manifest.criterion,
+        [x for x in findings.mechanisms if x.verdict != "inconclusive"],
+    )
+    return [
+        Answer(
+            effect,
+            wording.answer(effect, criterion),
+            _reasons(effect, [x for x in significant if (x.arm, x.cell) == (change.name, change.cell)]),
+            " ".join(wording.caveats(effect, criterion)),
+            " ".join(filter(None, (_scale(change, effect), _collapses(effect)))),
+        )
+        for change, effect in zip(findings.changes, findings.effects, strict=True)
+    ]
+
+
+def brief_answers(effects: Sequence[Comparison | MainEffect], criterion: Criterion) -> list[Answer]:
+    return [Answer(effect, wording.answer(effect, criterion)) for effect in effects]
+
+
+def headlines(all_answers: list[Answer]) -> list[Answer]:
+    """The answers to show first: all if there are few, or else the largest effects, `helps` and `hurts` first."""
+    if len(all_answers) <= MAX_ANSWERS:
+        return all_answers
+    ranked = sorted(all_answers, key=lambda x: (x.effect.verdict not in ("helps", "hurts"), -abs(x.effect.effect or 0)))
+    return ranked[: MAX_ANSWERS - 1]
+
+
+def headline_traps(findings: Findings) -> list[Trap]:
+    """The first trap of each of a few kinds. Kinds that the answers already mention come last."""
+    in_answers = ("barely_acted", *["unequal_tokens"] * bool(findings.comparisons))
+    first: dict[str, Trap] = {}
+    for trap in findings.traps:
+        first.setdefault(trap.kind, trap)
+    return sorted(first.values(), key=lambda trap: trap.kind in in_answers)[:MAX_TRAPS]
+
+
+def metric_name(metric: str) -> str:
+    return METRIC_NAMES.get(metric, metric.removeprefix("eval/"))
+
+
+def _reasons(effect: Comparison | MainEffect, mechanisms: list[Mechanism]) -> str:
+    sentences = []
+    is_in_the_verdict = effect.barely_acted and all(each.share < RARE_SHARE for each in effect.acted)
+    if effect.acted and not is_in_the_verdict:
+        shares = (
+            f"{x.trick} acted on {wording.percent(x.share)} of {x.of}{' in the baseline' * x.in_baseline}"
+            for x in effect.acted
+        )
+        sentences.append(f"{wording.listed(shares)}.")
+    if shift := effect.shift:
+        steps = f"step{'s' * (len(shift.steps) > 1)} {wording.listed(shift.steps)}"
+        sentences.append(
+            f"The change moved the update by {wording.percent(round(shift.shift, 4))} of its length"
+            f"{', on a rollout of its own' * shift.own_rollout}, and another rollout moves it by "
+            f"{wording.percent(shift.other_rollout)} (at {steps})."
+        )
+    if mechanisms:
+        changes = (
+            f"{metric_name(x.metric)} is {x.verdict} ({x.mean:.3g} vs {x.mean_baseline:.3g})" for x in mechanisms
+        )
+        sentences.append(f"Its {wording.listed(changes)}{wording.assuming(*mechanisms)}.")
+    return " ".join(sentences)
+
+
+def _scale(change: Change, effect: Comparison | MainEffect) -> str:
+    variant, runs = change.runs[0].variant, f"{effect.n} vs {effect.n_baseline} runs"
+    if not (config := variant.config):
+        return f"Measured on {runs}."
+    size = f" (about {_abbreviated(variant.parameters)} parameters)" if variant.parameters else ""
+    shared = f" The arms differ only after step {steps}." if (steps := change.runs[0].rules.shared_steps) else ""
+    return (
+        f"Measured on {config['model.path']}{size}, in {runs} of {wording.counted(config['train.steps'], 'step')} with "
+        f"{config['rollout.prompts'] * config['rollout.group_size']} responses of up to {config['rollout.max_tokens']} "
+        f"tokens.{shared}"
+    )
+
+
+def _collapses(effect: Comparison | MainEffect) -> str:
+    if effect.collapse_bound is None:
+        return ""
+    seen = f"{effect.collapses or 'None'} of its {wording.counted(effect.runs_ended, 'run')} collapsed"
+    seen = seen if effect.runs_ended > 1 else f"Its one run {'collapsed' if effect.collapses else 'did not collapse'}"
+    return f"{seen}, which allows a collapse rate of up to {effect.collapse_bound:.0%}."
+
+
+def _abbreviated(count: int) -> str:
+    unit, size = next((unit, size) for unit, size in (("B", 1e9), ("M", 1e6), ("k", 1e3), ("", 1)) if count >= size)
+    return f"{float(f'{count / size:.2g}'):g}{unit}"

@@ -45,6 +45,7 @@ def _obstacle(setup: Setup, baseline: Setup, against: Setup, left_out: dict[str,
     )
     if any(change.key in SCHEDULE_KEYS for change in changes) or (changes and is_only_timing):
         return "It changes a schedule, which one step cannot show."
-    if len({tuple(x for x in each.config.recipe() if isinstance(x, SamplerLag)) for each in (setup, baseline)}) > 1:
+    lag, baseline_lag = ([x for x in each.config.recipe() if isinstance(x, SamplerLag)] for each in (setup, baseline))
+    if lag != baseline_lag:
         return "It changes sampling: it has no shared rollout, and one step cannot show a sampler's lag."
     return None

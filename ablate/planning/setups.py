@@ -151,8 +151,10 @@ def flat_config(config: RunConfig) -> dict[str, Any]:
     settings["data"] |= config.data.model_dump(mode="json", include=sources, exclude_defaults=True)
     settings["rewards"] = {reward.label: str(reward) for reward in config.rewards}
     settings["eval"]["rewards"] = ", ".join(map(str, config.eval.rewards))
-    starts = {trick: config.start_of(trick) for trick in config.recipe()}
-    tricks = {trick.name: f"{trick} after step {start}" if start else str(trick) for trick, start in starts.items()}
+    tricks = {
+        trick.name: f"{trick} after step {start}" if (start := config.start_of(trick)) else str(trick)
+        for trick in config.recipe()
+    }
     return flatten({"tricks": tricks, **settings})
 
 

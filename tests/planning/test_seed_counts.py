@@ -8,7 +8,9 @@ import pytest
 from scipy import stats
 from simulation import design, simulate
 
-from support import TWO_ARMS, cli, write
+from ablate.planning.design_costs import design_costs
+from ablate.planning.power import Spreads
+from support import TWO_ARMS, cli, plan_of, write
 
 
 def follow(folder, text, score, **options):
@@ -27,7 +29,8 @@ def test_the_plan_gives_the_power_from_a_stated_spread_or_from_cached_runs(tmp_p
     assert (cached["spread"], cached["detectable_effect"]) == pytest.approx((0.02, 0.0359), abs=1e-4)
     assert stated["detectable_effect"] == pytest.approx(2 * cached["detectable_effect"])
     assert stated["chance_with_no_effect"] < 0.5 < 0.9 < cached["chance_with_no_effect"]
-    assert "80% power to detect an effect of 0.0718" in cli("plan", tmp_path / "plan.yaml", "--out", tmp_path).stdout
+    printed = cli("plan", tmp_path / "plan.yaml", "--out", tmp_path).stdout
+    assert ("80% power to detect an effect of 0.0718" in printed, printed.count("recommended")) == (True, 1)
 
 
 @pytest.mark.parametrize(("spread", "count"), [(0.005, 3), (0.03, 9), (0.2, 12)])
@@ -71,13 +74,12 @@ def test_a_criterion_that_is_edited_after_a_report_is_named(tmp_path):
 
 def test_the_plan_prices_each_design_and_recommends_one(tmp_path):
     def options(arms):
-        sweep = write(tmp_path / "plan.yaml", f"margin: 0.05\nspread: 0.022\n{arms}")
-        plan = json.loads(cli("plan", sweep, "--json", "--out", tmp_path).stdout)
-        return {option["design"]: option for option in plan["designs"]["options"]}
+        plan = plan_of(tmp_path, f"margin: 0.05\nspread: 0.022\n{arms}")
+        return {option.design: vars(option) for option in design_costs(plan, Spreads(), 2.0).options}
 
     seven = options(design("", 7))
     assert [name for name in seven if seven[name]["recommended"]] == ["fractional"]
-    assert (seven["fixed seeds"]["runs"], seven["fixed seeds"]["hours"]) == (64, None)
+    assert (seven["fixed seeds"]["runs"], seven["fixed seeds"]["hours"]) == (64, 128)
     assert seven["branch"]["runs"] < seven["looks"]["runs"] < 64
     for name in ("fixed seeds", "looks", "shared baseline"):  # The advice must hold when it is followed.
         keys = re.sub(r", (?=[a-z])", "\n", seven[name]["setting"])

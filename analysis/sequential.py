@@ -16,7 +16,7 @@ from ablate.analysis.runs import Run, by_arm, pairs
 from ablate.analysis.statistics import ALPHA, Estimate, Levels, PValues, is_significant
 from ablate.records.manifest import Manifest
 
-# The levels are exact only for a known variance. In simulations, spending 0.05 on differences gave 5.8% false verdicts.
+# The levels are exact only for a known variance. Spending less on differences allows for an estimated one.
 TOTAL_LEVELS = Levels(two_sided=0.04, one_sided=ALPHA)
 GRID_POINTS = 400
 

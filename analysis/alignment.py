@@ -47,7 +47,7 @@ def aligned_runs(cell: dict[str, list[ExternalRun]], criterion: Criterion, rules
         if id(result) in fallen and (not result.finished or ends[id(result)] < COMPLETE_FRACTION * median_end)
     }
     limit = median_end / COMPLETE_FRACTION if has_curves else math.inf
-    if longer_runs := sum(max(result.series, default=0) > limit for result in results):
+    if longer_runs := sum(ends[id(result)] > limit for result in results):
         notes.append(
             f"{longer_runs} runs continued past step {median_end}, where the median run ended, and are scored there."
         )
@@ -130,9 +130,11 @@ def mismatch_traps(runs: list[Run], baseline: str) -> list[Trap]:
 
 def _was_behind(run: Run, arm_runs: list[Run]) -> bool:
     """Whether an unfinished run's last score was worse than that of every finished run at the same step."""
+    if run.ended:
+        return False
     metric, sign = run.criterion.metric, run.criterion.sign
     steps, values = run.metrics.points(metric)
     finished = [other.metrics.points(metric) for other in arm_runs if other.outcome.status == "finished"]
-    if run.ended or len(steps) < 2 or not finished:
+    if len(steps) < 2 or not finished:
         return False
     return all(sign * values[-1] < sign * np.interp(steps[-1], *curve) for curve in finished)

@@ -8,7 +8,7 @@ from ablate.analysis import statistics
 from ablate.analysis.contrasts import Contrast, Weighted, difference
 from ablate.analysis.runs import Run, by_arm
 from ablate.analysis.scoreboard import Scoreboard
-from ablate.analysis.statistics import Estimate, PValues, is_significant
+from ablate.analysis.statistics import Direction, Estimate, PValues, is_significant
 from ablate.analysis.verdicts import Size, size_of
 from ablate.records.claims import Claim, Expectation, Place
 from ablate.records.manifest import Cell, Record, Trap, cell_label, show
@@ -27,7 +27,7 @@ class Effect(Record):
     low: float | None = None
     high: float | None = None
     p: float | None = None
-    direction: Literal["higher", "lower"] | None = None
+    direction: Direction | None = None
     size: Size | None = None
 
 
@@ -79,10 +79,8 @@ class _Result:
     expected: Expectation
 
     @property
-    def direction(self) -> Literal["higher", "lower"] | None:
-        if not self.estimate or not is_significant(self.p_values.differs):
-            return None
-        return "higher" if self.estimate.effect > 0 else "lower"
+    def direction(self) -> Direction | None:
+        return statistics.direction_of(self.estimate, self.p_values)
 
     @property
     def ruling(self) -> Ruling:

@@ -43,7 +43,7 @@ def fall_of(run: Run) -> Fall | None:
     curve = run.metrics.series(metric)
     # A diverged run's last evaluation is carried forward, so a drop there counts toward the score.
     steps = [*run.scored_steps, *list(curve)[-1:] * run.collapsed]
-    return fall_in(curve, steps, run.criterion.sign if metric == run.criterion.metric else 1)
+    return fall_in(curve, steps, run.criterion.sign_for(metric))
 
 
 def split_by_gap(runs: list[Run], other_runs: list[Run]) -> tuple[list[Run], list[Run]] | None:

@@ -58,13 +58,8 @@ def mechanisms(manifest: Manifest, runs: list[Run], subjects: list[Change]) -> l
             | {
                 "p_adjusted": p.differs,
                 "assumption": estimate.assumption if estimate else "",
-                "verdict": "inconclusive",
+                "verdict": statistics.direction_of(estimate, p) or "inconclusive",
             }
-            | (
-                {"verdict": "higher" if estimate.effect > 0 else "lower"}
-                if estimate and statistics.is_significant(p.differs)
-                else {}
-            )
         )
         for (_, fields, estimate), p in zip(tests, adjusted, strict=True)
     ]

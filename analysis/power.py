@@ -30,10 +30,6 @@ class PowerModel:
         """The probability of a verdict other than `inconclusive`, if `effect` is the true effect."""
         return verdict_chance(effect, *self._error_and_freedom(np.asarray(seeds)), self.margin, holm_levels(self.tests))
 
-    def detectable(self, seeds: int) -> float:
-        error, freedom = self._error_and_freedom(np.asarray(seeds))
-        return detectable_effect(float(error), float(freedom), holm_levels(self.tests))
-
     def seeds_to_decide(self, effect: float, min_seeds: int, max_seeds: int = MAX_SEEDS) -> int | None:
         """The fewest seeds with an 80% chance of a conclusive verdict, if `effect` is the true effect."""
         return fewest(lambda seeds: float(self.chance(effect, seeds)), min_seeds, max_seeds)

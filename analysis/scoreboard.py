@@ -101,7 +101,7 @@ def _measure(run: Run, expected: Expectation, out: Path) -> float | None:
 
 
 def _drawdown(run: Run, metric: str) -> float | None:
-    sign = -1 if metric == run.criterion.metric and run.criterion.goal == "min" else 1
+    sign = run.criterion.sign_for(metric)
     curve = [sign * value for value in run.curve(metric).values()]
     if run.collapsed:
         # A diverged run's curve may look flat, so count a fall to 0. That floor is known only for metrics in [0, 1].

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -12,6 +12,7 @@ ALPHA = 0.05
 KNOWN_VARIANCE = 1e9  # Degrees of freedom at which Student's t is the normal distribution.
 Term = tuple[float, Sequence[float]]
 """A weight, and the scores whose mean it multiplies."""
+Direction = Literal["higher", "lower"]
 
 
 class Levels(NamedTuple):
@@ -73,6 +74,13 @@ class Estimate:
 
 def is_significant(p: float | None) -> bool:
     return p is not None and p < ALPHA
+
+
+def direction_of(estimate: Estimate | None, p_values: PValues) -> Direction | None:
+    """Which way the effect points, if it differs significantly from zero."""
+    if not estimate or not is_significant(p_values.differs):
+        return None
+    return "higher" if estimate.effect > 0 else "lower"
 
 
 def unpaired(terms: Sequence[Term]) -> Estimate | None:

@@ -213,7 +213,7 @@ def _ceiling_or_no_learning(runs: list[Run]) -> TrapMessages:
         )
         return
     gains = np.array([end - start for start, end in starts_and_ends if start is not None and end is not None])
-    gains = -gains if is_criterion and criterion.goal == "min" else gains
+    gains = gains * criterion.sign_for(metric)
     if len(gains) and gains.mean() <= max(margin, 2 * gains.std(ddof=len(gains) > 1) / np.sqrt(len(gains))):
         yield (
             "no_learning",

@@ -28,7 +28,7 @@ def number(value: float | None, *, signed: bool = False) -> str:
     return f"{value:{sign}.2g}" if value and abs(value) < 0.0005 else f"{value:{sign}.3f}"
 
 
-def interval(comparison: Tested | Effect | Mechanism) -> str:
+def interval(comparison: Tested | Effect) -> str:
     if comparison.low is None:
         return ABSENT
     return f"{number(comparison.low, signed=True)} to {number(comparison.high, signed=True)}"

@@ -40,6 +40,10 @@ class Criterion(Value):
         """Multiplies an effect to give a gain."""
         return 1 if self.goal == "max" else -1
 
+    def sign_for(self, metric: str) -> int:
+        """Higher is taken to be better for any other metric than the criterion's."""
+        return self.sign if metric == self.metric else 1
+
 
 class Pilot(Value):
     """`pilot` seeds are run first. The standard deviation of their scores then sets the final number of seeds."""

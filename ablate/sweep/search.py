@@ -252,7 +252,7 @@ class Searcher:
         return assemble(self._spec, entries, self._seeds, criterion=self._criterion, traps=[], notes=[])
 
     def _result(self, subject: Subject, study: Study) -> Search:
-        trials, sign = study.trials()[: self._space.trials], 1 if self._criterion.goal == "max" else -1
+        trials, sign = study.trials()[: self._space.trials], self._criterion.sign
         complete = [trial for trial in trials if trial.state == "complete"]
         if not complete:
             raise InputError(

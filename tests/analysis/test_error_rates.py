@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from ablate.analysis.power import PowerModel, final_seeds, pilot_widening
+from ablate.analysis.power import PowerModel, detectable_effect, final_seeds, holm_levels, pilot_widening
 from ablate.analysis.statistics import pooled_spread, welch
 from ablate.analysis.verdicts import judge
 from ablate.records.manifest import Criterion
@@ -71,7 +71,8 @@ def test_the_stated_chance_of_a_verdict_is_the_simulated_one(effect, margin):
 
 
 def test_the_detectable_effect_is_found_four_times_in_five():
-    assert simulate(6, PowerModel(1, None, 1).detectable(6))[0] == pytest.approx(0.8, abs=0.03)
+    effect = detectable_effect(error=(2 / 6) ** 0.5, freedom=10, levels=holm_levels(1))
+    assert simulate(6, effect)[0] == pytest.approx(0.8, abs=0.03)
 
 
 def test_no_number_of_seeds_decides_no_effect_without_a_margin():

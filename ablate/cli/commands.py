@@ -1,22 +1,18 @@
 """The commands and their flags. Each command imports what it needs when it runs, so that `--help` is instant."""
 
 import os
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import ablate
-from ablate.cli import INTERRUPTED, RUN_FAILED, setup_commands
+from ablate.cli import RUN_FAILED, compare_command, run_commands, setup_commands
 from ablate.cli.options import DEFAULT_OUT, SPEC_HELP, Jobs, Json, Margin, Out, Profile, Ray, RunId, Seeds, Sweep
+from ablate.cli.outcome import run_and_print
 from ablate.errors import InputError
-from ablate.terminal import tell
-
-if TYPE_CHECKING:
-    from ablate.analysis.findings import Findings
 
 app = typer.Typer(
     help="Find out which RL tricks really help your language model.",
@@ -69,7 +65,7 @@ def run(
     for spec in specs:
         if context.info_name == "search" and not spec.space:
             raise spec.entries["search"].error("this sweep has nothing to search. Add `search`, or use `ablate run`.")
-    _run_and_print(
+    run_and_print(
         lambda: run_specs(specs, out, rerun=rerun, jobs=jobs, ray=ray, max_hours=max_hours), out, as_json=as_json
     )
 
@@ -138,17 +134,7 @@ def screen(
 
 
 app.command()(setup_commands.tricks)
-
-
-@app.command()
-def status(sweep: Sweep = None, out: Out = DEFAULT_OUT, as_json: Json = False) -> None:
-    """Show the progress of each sweep."""
-    from ablate.cli.plans import print_status, stored_sweeps, stored_trials
-    from ablate.records.manifest import sweep_names
-
-    trials = stored_trials(sweep, out)
-    is_searching = bool(sweep and trials and sweep not in sweep_names(out))
-    print_status(trials + ([] if is_searching else stored_sweeps(sweep, out)), out, as_json=as_json)
+app.command()(run_commands.status)
 
 
 @app.command()
@@ -178,69 +164,7 @@ def report(
     print_verdicts([api.report(manifest, out) for manifest in manifests], out, as_json=as_json)
 
 
-@app.command()
-def compare(
-    context: typer.Context,
-    file: Annotated[
-        Path | None, typer.Argument(help="A CSV, JSON, JSONL or Parquet file with one row per score.")
-    ] = None,
-    baseline: Annotated[str, typer.Option(metavar="ARM", help="The arm that the others are compared with.")] = "",
-    mlflow: Annotated[
-        str | None, typer.Option(metavar="EXPERIMENT", help="Read this MLflow experiment instead of a file.")
-    ] = None,
-    arm: Annotated[
-        str, typer.Option(metavar="COLUMN", help="The column, or MLflow parameter, that holds the arm.")
-    ] = "arm",
-    seed: Annotated[
-        str, typer.Option(metavar="COLUMN", help="The column, or MLflow parameter, that holds the seed.")
-    ] = "seed",
-    score: Annotated[
-        str, typer.Option(metavar="COLUMN", help="The column, or MLflow metric, that holds the score.")
-    ] = "score",
-    step: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The column that holds the training step. Detected by default.")
-    ] = None,
-    cell: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COLUMN", help="Compare the arms separately for each value of this column. Repeatable."),
-    ] = None,
-    decimal: Annotated[
-        str | None, typer.Option(metavar="MARK", help="Decimal separator, '.' or ','. Detected by default.")
-    ] = None,
-    margin: Margin = None,
-    spread: Annotated[
-        float | None, typer.Option(metavar="S", help="The standard deviation over seeds, for arms with one run.")
-    ] = None,
-    goal: Annotated[
-        str, typer.Option(metavar="max|min", help="Whether higher (max) or lower (min) scores are better.")
-    ] = "max",
-    paired: Annotated[bool, typer.Option("--paired", help="Use paired tests, matching runs by seed.")] = False,
-    score_last: Annotated[
-        int, typer.Option(metavar="N", help="Score each run by the mean of its last N evaluations.")
-    ] = 3,
-    name: Annotated[str | None, typer.Option(help="The name of the report's folder.")] = None,
-    question: Annotated[str, typer.Option(help="The report's title.")] = "",
-    out: Out = DEFAULT_OUT,
-    as_json: Json = False,
-) -> None:
-    """Compute verdicts and a report for runs from any trainer."""
-    if not (source := file or mlflow) or (file and mlflow):
-        raise InputError("pass either a file or --mlflow, but not both.")
-    from ablate.analysis.external_runs import Columns
-    from ablate.cli import comparison
-
-    if file and comparison.holds_claims(file):
-        comparison.check_claims_again(context, file, name, out, as_json=as_json)
-        return
-    if not baseline:
-        raise InputError("--baseline is required. It names the arm that the others are compared with.")
-    columns = Columns(arm, seed, score, step, cell, decimal)
-    criterion_fields = {"margin": margin, "goal": goal, "paired": paired, "score_last": score_last}
-    _run_and_print(
-        lambda: [comparison.compare(source, baseline, columns, name, question, out, spread, **criterion_fields)],
-        out,
-        as_json=as_json,
-    )
+app.command()(compare_command.compare)
 
 
 @app.command("eval")
@@ -265,7 +189,7 @@ def evaluate(
     planned = plan_rescoring(stored_sweeps(sweep, out)[0], out, overrides or [], regrade=regrade)
     with closing(open_launcher(None, jobs)) as launcher:
         make_runs = partial(Executor([planned], launcher, out).complete, planned)
-        _run_and_print(lambda: [run_and_report(planned.manifest.name, make_runs, out)], out, as_json=as_json)
+        run_and_print(lambda: [run_and_report(planned.manifest.name, make_runs, out)], out, as_json=as_json)
 
 
 @app.command()
@@ -295,17 +219,7 @@ def export(
     print(folder)
 
 
-@app.command()
-def ui(
-    out: Out = DEFAULT_OUT,
-    port: Annotated[
-        int, typer.Option(min=1, max=65535, metavar="N", help="The port to listen on, at 127.0.0.1.")
-    ] = 5000,
-) -> None:
-    """Serve the MLflow UI for the stored runs."""
-    from ablate.cli.ui import serve
-
-    serve(out, port)
+app.command()(run_commands.ui)
 
 
 @data_app.command()
@@ -333,19 +247,6 @@ app.command("import-verl", context_settings={"ignore_unknown_options": True})(se
 app.command()(setup_commands.init)
 app.command()(setup_commands.schema)
 lab_app.command()(setup_commands.build)
-
-
-def _run_and_print(work: "Callable[[], list[Findings]]", out: Path, *, as_json: bool) -> None:
-    from ablate.cli.verdicts import print_verdicts
-
-    try:
-        sweeps = work()
-    except KeyboardInterrupt:
-        tell("Interrupted. Run the same command again to resume.")
-        raise typer.Exit(INTERRUPTED) from None
-    print_verdicts(sweeps, out, as_json=as_json)
-    if any(run.outcome.status == "failed" for sweep in sweeps for run in sweep.runs):
-        raise typer.Exit(RUN_FAILED)
 
 
 def _seeds(text: str | None) -> Any:

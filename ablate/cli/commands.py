@@ -134,7 +134,8 @@ def screen(
 
 
 app.command()(setup_commands.tricks)
-app.command()(run_commands.status)
+for command in run_commands.COMMANDS:
+    app.command()(command)
 
 
 @app.command()
@@ -217,9 +218,6 @@ def export(
 
     reproduce.export(find_run(out, run_id), folder)
     print(folder)
-
-
-app.command()(run_commands.ui)
 
 
 @data_app.command()

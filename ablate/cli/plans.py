@@ -1,27 +1,18 @@
-"""Prints the output of `ablate plan` and `ablate status`."""
+"""Prints the output of `ablate plan`."""
 
 import os
-from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ablate.cli.output import say, say_json, say_table
-from ablate.launch.stalls import stall_of
+from ablate.cli.status import run_states
 from ablate.planning.cache_misses import cache_misses, void_runs
 from ablate.planning.estimates import Costs
 from ablate.planning.plan import Plan
 from ablate.planning.power import PowerEstimate, estimate_power, measured_spreads
-from ablate.records.manifest import (
-    TRIALS,
-    Manifest,
-    cell_label,
-    load_manifest,
-    run_label,
-    stored_manifests,
-    sweep_names,
-)
-from ablate.records.run_folder import RESULTS, Outcome, RunFolder, stored_ids
+from ablate.records.manifest import Manifest, cell_label, load_manifest, sweep_names
+from ablate.records.run_folder import RESULTS
 from ablate.spec.yaml_nodes import load_file
 
 if TYPE_CHECKING:
@@ -38,16 +29,9 @@ def stored_sweeps(sweep: str | None, out: Path) -> list[Manifest]:
     return [load_manifest(out, sweep)]
 
 
-def stored_trials(sweep: str | None, out: Path) -> list[Manifest]:
-    """Return the manifests of search trials, which are stored before the sweep itself has a plan."""
-    names = [path.parent.name for path in sorted(out.glob(f"*/{TRIALS}")) if sweep in (None, path.parent.name)]
-    manifests = [manifest for name in names for manifest in stored_manifests(out, name, TRIALS)]
-    return [manifest.model_copy(update={"name": f"{manifest.name}, trials"}) for manifest in manifests]
-
-
 def print_plan(plan: Plan, estimate: Costs, out: Path, *, as_json: bool) -> None:
     manifest, misses = plan.manifest, cache_misses(plan, out)
-    runs, spreads = _runs(manifest, out), measured_spreads(manifest, out)
+    runs, spreads = run_states(manifest, out), measured_spreads(manifest, out)
     power, designs = estimate_power(manifest, spreads), None
     if manifest.criterion.margin:
         from ablate.planning.design_costs import design_costs  # It imports scipy.
@@ -170,40 +154,3 @@ def _print_estimate(estimate: Costs) -> None:
         )
     for warning in estimate.warnings:
         say(f"Warning: {warning}")
-
-
-def print_status(manifests: list[Manifest], out: Path, *, as_json: bool) -> None:
-    if as_json:
-        say_json({"sweeps": [{"name": manifest.name, "runs": _runs(manifest, out)} for manifest in manifests]})
-        return
-    if not manifests:
-        say(f"There is no sweep in {out}.")
-    for manifest in manifests:
-        runs = _runs(manifest, out)
-        states = ["stalled" if run["stalled"] else "running" if run["running"] else run["status"] for run in runs]
-        say(f"{manifest.name}: {', '.join(f'{count} {state}' for state, count in Counter(states).items())}")
-        for (variant, seed, run_id), run, state in zip(manifest.runs(), runs, states, strict=True):
-            if state not in ("finished", "pending") or run["reason"]:
-                reason = f"It seems stuck: {run['stalled']}." if run["stalled"] else run["reason"]
-                progress = f"step {run['step']}/{run['steps']}"
-                say(f"  {run_id}  {run_label(variant, seed)}: {state}, {progress}. {reason}".rstrip())
-
-
-def _runs(manifest: Manifest, out: Path) -> list[dict[str, Any]]:
-    runs, started_ids = [], stored_ids(out)
-    for variant, seed, run_id in manifest.runs():
-        folder = RunFolder(out, run_id) if run_id in started_ids else None
-        runs.append(
-            {
-                "id": run_id,
-                "arm": variant.arm,
-                "cell": variant.cell,
-                "seed": seed,
-                **vars(folder.outcome() if folder else Outcome("pending")),
-                "running": (is_running := bool(folder and folder.is_running())),
-                "stalled": stall_of(folder) if folder and is_running else None,
-                "step": folder.steps_done() if folder else 0,
-                "steps": variant.evaluation_steps[-1],
-            }
-        )
-    return runs

@@ -9,7 +9,8 @@ from ablate.cli.options import DEFAULT_OUT, Json, Out, Sweep
 
 def status(sweep: Sweep = None, out: Out = DEFAULT_OUT, as_json: Json = False) -> None:
     """Show the progress of each sweep."""
-    from ablate.cli.plans import print_status, stored_sweeps, stored_trials
+    from ablate.cli.plans import stored_sweeps
+    from ablate.cli.status import print_status, stored_trials
     from ablate.records.manifest import sweep_names
 
     trials = stored_trials(sweep, out)
@@ -27,3 +28,6 @@ def ui(
     from ablate.cli.ui import serve
 
     serve(out, port)
+
+
+COMMANDS = (status, ui)

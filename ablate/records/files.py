@@ -6,10 +6,10 @@ import json
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
 from pydantic_core import from_json
 
@@ -72,6 +72,23 @@ def read_lines(path: Path, limit: int | None = None) -> list[dict[str, Any]]:
     return [_decode(line, path, number) for number, line in enumerate(lines, 1)]
 
 
+def read_lines_backwards(path: Path) -> Iterator[dict[str, Any]]:
+    """Read the complete lines, starting with the last. The start of a long file is read only if it is needed."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        yield from (_decode(line, path) for line in lines_backwards(file) if line.endswith(b"\n"))
+
+
+def lines_backwards(file: BinaryIO, end: int | None = None) -> Iterator[bytes]:
+    """Yield the lines before byte `end` with their line endings, starting with the last."""
+    position, first_line = file.seek(0, os.SEEK_END) if end is None else end, b""
+    while position:
+        size = min(position, max(2**16, len(first_line)))
+        position = file.seek(position - size)
+        first_line, *lines = (file.read(size) + first_line).splitlines(keepends=True) or [b""]
+        yield from reversed(lines)
+    yield from filter(None, [first_line])
+
+
 def read_written_lines(path: Path) -> list[tuple[int, dict[str, Any]]]:
     """Read (line number, record) pairs from a finished file, which users may have concatenated or saved again."""
     try:
@@ -83,10 +100,13 @@ def read_written_lines(path: Path) -> list[tuple[int, dict[str, Any]]]:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Wait for the lock at `path`. The operating system releases it even if the process is killed."""
+def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """Take the lock at `path`. The operating system releases it even if the process is killed.
+
+    Without `wait`, raise `BlockingIOError` if another process holds it.
+    """
     with path.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
 
 

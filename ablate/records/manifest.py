@@ -223,6 +223,12 @@ def stored_manifests(out: Path, name: str, *file_names: str) -> list[Manifest]:
     return [_upgraded(content) for file in file_names if (content := files.read_json(out / name / file)) is not None]
 
 
+def every_manifest(out: Path) -> list[Manifest]:
+    """The manifests of all the sweeps in `out`, and those of their searches' trials."""
+    names = sorted({path.parent.name for file in (FILE, TRIALS) for path in out.glob(f"*/{file}")})
+    return [manifest for name in names for manifest in stored_manifests(out, name, TRIALS, FILE)]
+
+
 def _upgraded(content: dict[str, Any]) -> Manifest:
     """Release 0.1.0 did not store `Variant.inert`. Recover it from the first word of each `inert` trap's message."""
     manifest = Manifest.model_validate(content)

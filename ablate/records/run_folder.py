@@ -37,10 +37,10 @@ class RunFolder:
         self._lock = self.path / ".lock"
         self._superseded = self.path / "superseded"
 
-    def claim(self) -> AbstractContextManager[None]:
+    def claim(self, *, wait: bool = True) -> AbstractContextManager[None]:
         """Lock the run, waiting until no other process is working on it."""
         self.path.mkdir(parents=True, exist_ok=True)
-        return files.locked(self._lock)
+        return files.locked(self._lock, wait=wait)
 
     def is_running(self) -> bool:
         return files.is_locked(self._lock)
@@ -94,8 +94,13 @@ class RunFolder:
 
     def check_weights(self) -> None:
         """Raise an `InputError` unless the final weights are as the run left them."""
-        if self.outcome().status not in RESULTS or not self.final_weights.is_dir():
-            raise InputError(f"run {self.path.name} is {self.outcome().status}, and has no final weights.")
+        if (status := self.outcome().status) not in RESULTS or status == "diverged":
+            raise InputError(f"run {self.path.name} is {status}, and has no final weights.")
+        if not self.final_weights.is_dir():
+            raise InputError(
+                f"run {self.path.name} has no final weights: they were deleted, or not kept. Its scores are still "
+                "valid. To get the weights, train it again with `ablate run --rerun`."
+            )
         if damage := integrity.damage_in(self.final_weights, WEIGHTS_RECORD):
             raise InputError(
                 f"the weights in {self.final_weights} are damaged: {damage}. Restore them, or delete {self.path} and "
@@ -153,9 +158,10 @@ def stored_ids(out: Path) -> set[str]:
 
 def find_run(out: Path, run_id: str) -> RunFolder:
     """The run whose id is, or starts with, `run_id`."""
-    stored = sorted(path.parent.name for path in out.glob(f"{STORE}/*/config.json"))
-    matches = [name for name in stored if name.startswith(run_id)]
-    if len(matches) != 1:
-        subject = f"{len(matches)} run ids start" if matches else "no run id starts"
-        raise InputError(f'in {out}, {subject} with {run_id!r}. The ids are listed in the report, under "All runs".')
+    matches = sorted(name for name in stored_ids(out) if name.startswith(run_id))
+    if not matches:
+        raise InputError(f"in {out}, no run id starts with {run_id!r}. `ablate status` lists the ids.")
+    if len(matches) > 1:
+        examples = ", ".join(matches[:3]) + " and others" * (len(matches) > 3)
+        raise InputError(f"in {out}, {len(matches)} run ids start with {run_id!r}: {examples}. Give more of the id.")
     return RunFolder(out, matches[0])

@@ -43,6 +43,7 @@ def rescore(
         evaluator = Evaluator(responder, fitted.dataset, config, seed, folder)
         folder.record_step(0, fitted.metrics() | evaluator.evaluate(0, last=False))
         if source.outcome().status != "diverged":
+            source.check_weights()  # They may have been deleted since this evaluation was planned.
             trained = load_model(source.final_weights, trust_remote_code=config.model.trust_remote_code)
             responder.sampler.load(trained.named_parameters())
             folder.record_step(last_step, evaluator.evaluate(last_step, last=True))

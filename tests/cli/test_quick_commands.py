@@ -50,6 +50,7 @@ def test_the_training_path_imports_no_tracking_or_plotting():
         (["tricks", "dappo"], "Did you mean 'dapo'"),
         (["report"], "there is no sweep in runs"),
         (["status", "absent"], "unknown sweep 'absent'"),
+        (["clean", "--yes"], "there are no runs in runs"),
         (["ui"], "there is no runs/mlflow.db"),
         (["lab", "build", "qwen-small"], "Did you mean 'qwen3-small'"),
     ],

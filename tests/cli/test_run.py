@@ -1,6 +1,7 @@
 """The commands as a user types them."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -102,7 +103,7 @@ def test_a_second_run_trains_nothing_and_run_report_plan_and_status_agree(first,
     assert attempts(home) == before
     plan = json.loads(cli("plan", "clip_higher", *QUICK, "--seeds", "3", "--json", cwd=home).stdout)
     assert [run["cached"] for run in plan["runs"]] == [True] * 8 + [False] * 4
-    assert cli("status", "clip_higher", cwd=home).stdout == "clip_higher: 8 finished\n"
+    assert cli("status", "clip_higher", cwd=home).stdout.startswith("clip_higher: 8 finished\n")
 
 
 def test_the_python_api_works_from_a_plain_script_and_shares_runs_between_sweeps(first, home):
@@ -170,3 +171,15 @@ def test_compare_gives_the_sweeps_own_verdicts_from_its_mlflow_experiment(home, 
     )
     assert theirs == own
     assert not [note for note in json.loads(done.stdout)["notes"] if "left out" in note]  # The report is no run.
+
+
+def test_after_clean_the_runs_are_cached_and_commands_that_need_weights_say_so(first, home, tmp_path):
+    out = shutil.copytree(home / "runs", tmp_path / "runs")
+    assert cli("clean", "--yes", cwd=tmp_path).returncode == 0
+    assert not list(out.rglob("*.safetensors"))
+    again = cli(*FIRST, "--json", cwd=tmp_path, env={"ABLATE_MLFLOW": "off"})
+    assert "8 runs, 8 of them cached" in again.stderr
+    assert json.loads(again.stdout) == stored_report(home)
+    for command in (["eval", "clip_higher"], ["export", stored_report(home)["runs"][0]["id"], "model"]):
+        done = cli(*command, cwd=tmp_path)
+        assert (done.returncode, "they were deleted, or not kept" in done.stderr) == (2, True)

@@ -69,7 +69,7 @@ endef
 	$(layered)
 	$(@D)/bin/pip install $(PIP_FLAGS) --constraint constraints.txt trl
 	$(@D)/bin/pip install $(PIP_FLAGS) --no-deps --constraint constraints.txt verl tensordict hydra-core \
-		codetiming pyvers orjson importlib_metadata antlr4-python3-runtime==4.9.3
+		codetiming pyvers orjson torchdata importlib_metadata antlr4-python3-runtime==4.9.3
 	touch $@
 
 # A community CPU build of vLLM.

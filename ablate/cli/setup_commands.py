@@ -58,14 +58,42 @@ def grade(
 def import_verl(
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[CONFIG] [KEY=VALUE...]", help="A verl config file, verl overrides, or both."),
+        typer.Argument(metavar="[CONFIG] [KEY=VALUE...]", help="A whole verl command, a config file, or overrides."),
+    ] = None,
+    keep_verl: Annotated[
+        bool, typer.Option("--keep-verl", help="Write a sweep that runs verl itself, with your command.")
+    ] = False,
+    lab: Annotated[bool, typer.Option("--lab", help="Write a sweep that tests the same tricks in the lab.")] = False,
+    verl_version: Annotated[
+        str | None,
+        typer.Option(
+            metavar="X.Y.Z", help="For --keep-verl: the release that will run. By default, the installed one."
+        ),
+    ] = None,
+    metric: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For --keep-verl: the score, by its name in verl's logs.")
+    ] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the sweep to this new file instead of printing it.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Convert a verl config to a sweep and print it."""
-    from ablate.cli.verl import print_import
+    """Convert a verl command or config to a sweep."""
+    from ablate import verl_import
+    from ablate.cli.verl import output_import
+    from ablate.verl_import.rendering import as_json as report_of
 
-    print_import(arguments or [], as_json=as_json)
+    if keep_verl and lab:
+        raise InputError("give --keep-verl or --lab, but not both.")
+    if not keep_verl and (verl_version or metric):
+        raise InputError("--verl-version and --metric apply only with --keep-verl.")
+    if keep_verl and save and save.parent.resolve() != Path.cwd().resolve():
+        raise InputError("verl will run in the sweep file's folder, so --save must name a file in this folder.")
+    if keep_verl:
+        report = verl_import.keep_verl(arguments or [], verl_version, metric)
+    else:
+        report = report_of((verl_import.convert_for_lab if lab else verl_import.convert)(arguments or []))
+    output_import(report, save, as_json=as_json)
 
 
 def init(

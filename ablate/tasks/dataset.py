@@ -66,6 +66,12 @@ def load_dataset(config: RunConfig) -> Dataset:
         except InputError as error:
             raise InputError(str(error), keys=[f"data.{split}"]) from None
         notes.extend(loaded.notes)
+        notes.extend(
+            f"Warning: {name} has {copies} copies of each problem, but eval.samples is {config.eval.samples}. To score "
+            f"as many responses as the file has rows, set eval.samples: {copies}."
+            for name, copies in loaded.copies.items()
+            if copies > config.eval.samples
+        )
         if loaded.tables and any(isinstance(each, FunctionReward) for each in rewards):
             columns[split] = columns.get(split, "") + loaded.digest_of_rows()
             corrections.update(["csv"] * any(table.is_retyped for table in loaded.tables))

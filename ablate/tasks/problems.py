@@ -69,10 +69,17 @@ class Problems:
 
     def first_occurrences(self, *fields: str) -> NDArray[np.intp]:
         """The index of the first problem with each distinct combination of question and `fields`."""
+        return np.sort(np.unique(self._hashes(fields), return_index=True)[1])
+
+    def usual_copies(self) -> int:
+        """The median number of rows per problem, so that a few accidental repeats do not count."""
+        return int(np.median(np.unique(self._hashes(["system"]), return_counts=True)[1]))
+
+    def _hashes(self, fields: Sequence[str]) -> NDArray[np.int64]:
         hashes = self.keys
         for field in fields:
             hashes = hashes * 1_000_003 + self.facts[field]
-        return np.sort(np.unique(hashes, return_index=True)[1])
+        return hashes
 
     def sample(self, count: int | None) -> "Problems":
         """A fixed random subset, because the first rows of a file are often the easiest or all of one topic."""

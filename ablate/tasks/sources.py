@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from random import Random
@@ -31,6 +31,8 @@ class LoadedSource:
     notes: tuple[str, ...] = ()
     tables: tuple[Table, ...] = ()
     answer: str | None = None
+    copies: dict[str, int] = field(default_factory=dict)
+    """For each evaluation set, how many rows a problem usually had before duplicates were removed."""
 
     def digest_of_rows(self) -> str:
         """Hashes the row selection, the answer column's name and every column, since a reward may read any."""
@@ -74,7 +76,7 @@ def _read(settings: str, use: Split, graded: bool, stamps: tuple[object, ...]) -
             [tiers.numbers(table, source.difficulty, part.facts["row"], source.decimal) for table, part in pairs]
         )
     labels = np.concatenate([_labels(table, source, part) for table, part in pairs]) if source.by else None
-    sets, notes = {}, _check_repeats(rows, tables[0], source, name)
+    sets, copies, notes = {}, {}, _check_repeats(rows, tables[0], source, name)
     for label in [name] if labels is None else _distinct_labels(labels):
         members = np.arange(len(rows)) if labels is None else np.flatnonzero(labels == label)
         problems = rows if labels is None else rows.take(members)
@@ -88,10 +90,12 @@ def _read(settings: str, use: Split, graded: bool, stamps: tuple[object, ...]) -
                     f"{label}: {conflicts} of those had a different answer from the first copy, which was kept."
                 )
         sets[label] = problems.take(unique)
+        if use != "train":
+            copies[label] = problems.usual_copies()
         if source.count or source.max_yes_no is not None:
             sets[label] = tiers.tier(sets[label], None if difficulty is None else difficulty[members][unique], source)
             notes.append(f"{label}: chose {len(sets[label])} of {len(unique)} problems.")
-    return LoadedSource(sets, tuple(notes), tuple(tables), source.answer)
+    return LoadedSource(sets, tuple(notes), tuple(tables), source.answer, copies)
 
 
 def _check_repeats(rows: Problems, table: Table, source: Source, name: str) -> list[str]:

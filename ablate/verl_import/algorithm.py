@@ -24,6 +24,7 @@ AGGREGATIONS = {
 KL = {"kl": "k1", "k1": "k1", "abs": "abs", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
 KL |= {f"{name}+": estimator for name, estimator in KL.items()} | {"full": "full"}
 LOSS_MODE, AGGREGATION = f"{ACTOR}.policy_loss.loss_mode", f"{ACTOR}.loss_agg_mode"
+LOG_PROBS = f"{ROLLOUT}.calculate_log_probs"
 PPO_CLIP = 0.2
 
 
@@ -33,6 +34,7 @@ def translate(verl: Conversion) -> None:
     mode = verl.choice(LOSS_MODE, LOSSES)
     _surrogate(verl, mode)
     _correction(verl)
+    _older_corrections(verl, mode)
     _penalties(verl)
     _aggregation(verl, mode)
 
@@ -81,6 +83,11 @@ def _kl_reward(verl: Conversion) -> None:
         estimator = _kl_estimator(verl, kind, is_loss=False)
         verl.trick("kl_reward", *sources, coef=verl.number(coef), estimator=estimator, **adaptive)
         verl.no_effect("The KL coefficient is fixed", target, horizon)
+    elif verl.is_set(coef) and verl.number(coef) and not (verl.is_set(enable_key) or verl.flag(f"{ACTOR}.use_kl_loss")):
+        verl.differs(
+            f"The reward has no KL penalty, as in verl 0.4 and later. To match an earlier one, add {enable_key}=true.",
+            coef,
+        )
     verl.no_effect("The reward has no KL penalty", enable_key, kind, control, coef, target, horizon)
 
 
@@ -138,20 +145,46 @@ def _covariance(verl: Conversion, mode: str) -> None:
 
 def _correction(verl: Conversion) -> None:
     level, cap, normalised = expand(CORRECTION + ".rollout_is{,_threshold,_batch_normalize}")
-    log_probs_key = f"{ROLLOUT}.calculate_log_probs"
-    if verl.value(level) is not None and verl.flag(log_probs_key):
+    if verl.value(level) is not None and verl.flag(LOG_PROBS):
         verl.choice(level, ["token"])
         if verl.flag(normalised):
             verl.refuse(normalised, "the importance weights cannot be normalised.")
-        verl.trick("truncated_is", level, cap, log_probs_key, cap=verl.number(cap))
+        verl.trick("truncated_is", level, cap, LOG_PROBS, cap=verl.number(cap))
+        if not verl.is_set(LOG_PROBS):
+            verl.differs(f"truncated_is is on, as in verl 0.9. Earlier releases also need {LOG_PROBS}=true.", level)
         if "kl_cov" in verl.tricks:
             verl.differs("truncated_is does not weight kl_cov's penalty. In verl it does.", level)
     elif verl.value(level) is not None:
         verl.no_effect(
-            "verl applies no correction unless calculate_log_probs is true", level, cap, normalised, log_probs_key
+            "verl applies no correction unless calculate_log_probs is true", level, cap, normalised, LOG_PROBS
         )
     else:
-        verl.no_effect("There is no rollout correction", level, cap, normalised, log_probs_key)
+        verl.no_effect("There is no rollout correction", level, cap, normalised, LOG_PROBS)
+
+
+def _older_corrections(verl: Conversion, mode: str) -> None:
+    """Truncated importance sampling as verl 0.6.0, and its main branch before that, spelled it."""
+    enable_key, cap, level, kind, veto = expand("algorithm.rollout_is{,_threshold,_level,_mode,_veto_threshold}")
+    first_cap = f"{ACTOR}.tis_imp_ratio_cap"
+    if verl.number(first_cap) > 0 and mode == "vanilla":
+        sources = [first_cap]
+    elif verl.flag(enable_key) and verl.value(cap) is not None and verl.flag(LOG_PROBS):
+        verl.choice(level, ["token"])
+        verl.choice(kind, ["truncate"])
+        sources = [cap, enable_key, level, kind]
+        if verl.value(veto) is not None:
+            verl.differs(
+                f"No response is vetoed. verl 0.6.0 drops one that has a token ratio below {verl.value(veto)}.", veto
+            )
+    else:
+        sources = []
+    if sources and "truncated_is" in verl.tricks:
+        verl.refuse(sources[0], f"{CORRECTION} sets the correction too. Keep one of them.")
+    elif sources:
+        verl.trick("truncated_is", *sources, LOG_PROBS, cap=verl.number(sources[0]))
+    if verl.number(first_cap) <= 0:
+        verl.no_effect("There is no rollout correction", first_cap)
+    verl.no_effect("There is no rollout correction", enable_key, cap, level, kind, veto)
 
 
 def _penalties(verl: Conversion) -> None:

@@ -10,12 +10,13 @@ from typing import Any
 from ablate.errors import InputError, Origin
 from ablate.spec.paths import missing_path
 from ablate.spec.yaml_nodes import Node, load_file
+from ablate.verl_import.launch_line import LaunchLine, default_config, split_launch_line
 from ablate.verl_import.override_values import parse_value
 
-MAIN_MODULE = "verl.trainer.main_ppo"
 OVERRIDE = re.compile(r"(~|\+{0,2})([\w.@/-]+)(?:=(.*))?", re.DOTALL)
 CONFIG_FLAGS = {"--config-name": "name", "-cn": "name", "--config-path": "path", "-cp": "path"}
-CONFIG_FLAGS |= {"--config-dir": "path", "-cd": "path"}
+CONFIG_FLAGS |= {"--config-dir": "dir", "-cd": "dir"}
+MAIN_MODULES = re.compile(r"(.*\.)?verl\.trainer\.main_ppo(_sync|_v0)?")
 BUILT_IN_CONFIG = re.compile(r"ppo_(?:(megatron)_)?trainer")
 MAX_FILES = 100
 DUMP_CONFIG_HINT = "Add `--cfg job` to verl's command to print the whole config, and import that instead."
@@ -41,12 +42,23 @@ class Entry:
 
 @dataclass
 class Command:
+    line: LaunchLine
+    flags: dict[str, str] = field(default_factory=dict)
+    """The values of --config-name, --config-path and --config-dir, by the last word of the flag."""
+    given_file: Path | None = None
+    overrides: list[re.Match[str]] = field(default_factory=list)
     written: list[Entry] = field(default_factory=list)
     current: dict[str, Entry] = field(default_factory=dict)
     """The entries that no later entry overrides."""
     errors: list[InputError] = field(default_factory=list)
-    files_read: int = 0
+    files_read: list[Path] = field(default_factory=list)
+    config_error: InputError | None = None
+    """Why the config files could not be read. verl itself may still be able to read them."""
     _sections: set[str] = field(default_factory=set)
+
+    @property
+    def runs_main_ppo(self) -> bool:
+        return bool(MAIN_MODULES.fullmatch(self.line.module))
 
     def add(self, entry: Entry) -> None:
         self.written.append(entry)
@@ -64,50 +76,62 @@ class Command:
 
 
 def read_command(arguments: Sequence[str]) -> Command:
-    module, words = _without_python([word for word in arguments if word.strip() not in ("", "\\")])
-    flags: dict[str, str] = {}
+    command = Command(split_launch_line(arguments))
+    if not command.line.hydra_words and command.runs_main_ppo:
+        raise InputError("give verl's YAML file, overrides such as algorithm.adv_estimator=grpo, or both.")
+    _sort_words(command)
+    try:
+        _add_main_config(command)
+    except InputError as error:
+        command.config_error = error
+    for match in command.overrides:
+        _add_override(command, *match.groups())
+    return command
+
+
+def _sort_words(command: Command) -> None:
     files: list[Path] = []
-    overrides: list[re.Match[str]] = []
-    remaining = iter(words)
+    remaining = iter(command.line.hydra_words)
     for word in remaining:
         flag, _, value = word.partition("=")
         if flag in CONFIG_FLAGS:
-            flags[CONFIG_FLAGS[flag]] = value or next(remaining, "")
+            command.flags[CONFIG_FLAGS[flag]] = value or next(remaining, "")
         elif word.startswith("-"):
             raise InputError(f"{flag} is not a supported flag. Remove it.")
         elif os.path.isfile(os.path.expanduser(word)) or ("=" not in word and word.endswith((".yaml", ".yml"))):
             files.append(Path(os.path.expanduser(word)))
         elif (match := OVERRIDE.fullmatch(word)) and (match[3] is not None or match[1] == "~"):
-            overrides.append(match)
+            command.overrides.append(match)
         else:
             raise InputError(f"{word!r:.80} is neither a YAML file nor a key=value override.")
-    command = Command()
-    if flags:
-        name = flags.get("name", "ppo_trainer")
-        _add_config(command, Path(flags.get("path", "")), name, "", Origin("command line", key="--config-name"))
-    if len(files) + bool(flags) > 1:
+    if len(files) + bool(command.flags) > 1:
         raise InputError("give only one config file.")
-    for path in files:
+    command.given_file = next(iter(files), None)
+
+
+def _add_main_config(command: Command) -> None:
+    if path := command.given_file:
         if not os.path.exists(path):
             raise InputError(missing_path("file", path))
         _add_file(command, path, "")
-    if module != MAIN_MODULE and not command.files_read:
+        return
+    module_file = command.line.module_file()
+    default = default_config(module_file) if module_file and not command.runs_main_ppo else None
+    name = command.flags.get("name") or (default[1] if default else "ppo_trainer" if command.runs_main_ppo else None)
+    if name is None:
         raise InputError(
-            f"{module} has different defaults from {MAIN_MODULE}. Give its YAML file too, before the overrides."
+            f"the config of {command.line.module} was not found. Give its YAML file too, before the overrides, or "
+            "run this in the folder where you start verl."
         )
-    if not words:
-        raise InputError("give verl's YAML file, overrides such as algorithm.adv_estimator=grpo, or both.")
-    for match in overrides:
-        _add_override(command, *match.groups())
-    return command
-
-
-def _without_python(words: list[str]) -> tuple[str, list[str]]:
-    if not words or not re.fullmatch(r"python[\d.]*", os.path.basename(words[0])):  # noqa: PTH119
-        return MAIN_MODULE, words
-    if "-m" not in words[1:-1] or any(not word.startswith("-") for word in words[1 : words.index("-m")]):
-        raise InputError(f"a full command must start with `python3 -m {MAIN_MODULE}`.")
-    return words[words.index("-m") + 1], words[words.index("-m") + 2 :]
+    # Hydra resolves --config-path from the module's folder, and --config-dir from the working folder.
+    folders = [Path(command.flags[flag]) for flag in ("path", "dir") if flag in command.flags]
+    if module_file and not (command.runs_main_ppo and BUILT_IN_CONFIG.fullmatch(name.removesuffix(".yaml"))):
+        usual_folder = default[0] if default else module_file.parent / "config"
+        folders.insert(0, module_file.parent / command.flags["path"] if "path" in command.flags else usual_folder)
+    file_name = name.removesuffix(".yaml") + ".yaml"
+    folder = next((each for each in folders if os.path.isfile(each / file_name)), folders[-1] if folders else Path())
+    if command.flags or not command.runs_main_ppo:
+        _add_config(command, folder, name, "", Origin("command line", key="--config-name"))
 
 
 def _add_override(command: Command, prefix: str, key: str, text: str | None) -> None:
@@ -142,8 +166,8 @@ def _add_node(command: Command, key: str, node: Node) -> None:
 
 
 def _add_file(command: Command, path: Path, package: str) -> None:
-    command.files_read += 1
-    if command.files_read > MAX_FILES:
+    command.files_read.append(path)
+    if len(command.files_read) > MAX_FILES:
         raise InputError(
             f"`defaults` leads to more than {MAX_FILES} files. Does a file include itself?", Origin(str(path))
         )

@@ -14,6 +14,11 @@ from ablate.verl_import.interpolation import Resolver
 MAX_SUGGESTIONS = 50  # Suggestions are slow, and an unrelated YAML file can have thousands of unknown keys.
 UNSET = "Empty, left as ??? or deleted"
 AT_DEFAULT = "Set to verl's default"
+TOO_OLD = (
+    "only verl before 0.4 has this key. Those releases default to an entropy bonus, KL in the reward and no dual clip, "
+    "so the import would be wrong. Write the command as 0.4 or later takes it."
+)
+KEEP_VERL_HINT = "To run it with verl as the trainer instead, use `ablate import-verl --keep-verl`."
 OLD_KEY_NAMES = "verl 0.9.1's main_ppo ignores these older keys. The importer reads them as earlier releases did."
 
 
@@ -39,7 +44,9 @@ class Fate:
 class Conversion:
     """The getters record an invalid value and return the default instead, so that one pass finds every error."""
 
-    def __init__(self, command: Command) -> None:
+    def __init__(self, command: Command, profile: str = "own") -> None:
+        self.command = command
+        self.profile = profile
         self.settings: dict[str, ConvertedSetting] = {}
         self.tricks: dict[str, ConvertedSetting] = {}
         self.differences: dict[str, list[str]] = {}
@@ -50,6 +57,7 @@ class Conversion:
         self._entries: dict[str, Entry] = {}
         values = {key: entry.value for key, entry in command.current.items() if not entry.is_deleted}
         self._resolver = Resolver(keys.REFERABLE | values)
+        self._links = {entry for entry in command.written if keys.links_to_own_alias(entry.key, entry.value)}
         for entry in command.current.values():
             try:
                 entry.value = None if entry.is_deleted else self._resolver.value(entry.key)
@@ -65,8 +73,12 @@ class Conversion:
         is_unknown = not rule and not is_section
         if not is_current and entry.value not in ("???", {}):
             fate.no_effect = "Overridden by a later setting"
+        elif entry in self._links:
+            fate.no_effect = "Refers to another name for the same section"
         elif is_unknown and entry.key in self._resolver.referrers:
             fate.became.append(f"the value of {self._resolver.referrers[entry.key]}")
+        elif is_unknown and key.startswith(tuple(keys.BEFORE_0_4)):
+            self._refuse(entry, TOO_OLD)
         elif is_unknown and not (entry.is_deleted and self._was_set_before(entry)):
             self._refuse(entry, "unknown key." + (_suggestion(key) if len(self.refusals) < MAX_SUGGESTIONS else ""))
         elif not is_current:
@@ -207,17 +219,20 @@ class Conversion:
             else:
                 self.refuse(key, f"{rule.reason or 'this cannot be translated together with the other settings'}.")
 
-    def raise_refusals(self) -> None:
+    def raise_refusals(self, hint: str = KEEP_VERL_HINT) -> None:
         if not self.refusals:
             return
         origins = {text: error.origin or Origin("") for text, error in self.refusals.items()}
         ordered = sorted(origins, key=lambda text: (origins[text].line is None, origins[text].line or 0))
         lines = "".join("\n  " + text.replace("\n", "\\n") for text in ordered)
-        raise InputError(f"this verl config cannot be imported:{lines}")
+        hint = "" if any(error.message == TOO_OLD for error in self.refusals.values()) else hint
+        raise InputError(f"this verl config cannot be imported:{lines}\n{hint}".rstrip())
 
 
 def _suggestion(key: str) -> str:
     names = [name for name in (*keys.RULES, *keys.MOVED) if "*" not in name]
     suffix_matches = [name for name in names if name.endswith(f".{key}")]
     nearest = get_close_matches(key, suffix_matches or names, 1, 0 if suffix_matches else 0.6)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    # Keys share long prefixes, so the last parts must be alike too.
+    is_alike = nearest and get_close_matches(key.rpartition(".")[2], [nearest[0].rpartition(".")[2]])
+    return f" Did you mean {nearest[0]!r}?" if is_alike else ""

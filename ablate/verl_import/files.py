@@ -2,11 +2,14 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
+from ablate.config.sources import Source
 from ablate.errors import InputError
 from ablate.tables import read_table
 from ablate.tables.table import Table
 from ablate.tasks.columns import HEADINGS
+from ablate.tasks.sources import read_source
 from ablate.verl_import.conversion import Conversion
 
 MISSING_PATH = "This path is needed to plan the sweep, but is not on this machine: {}"
@@ -43,3 +46,11 @@ def tables(verl: Conversion, key: str, paths: list[str]) -> list[Table]:
     except InputError as error:
         verl.refuse(key, str(error))
         return []
+
+
+def copies_per_set(verl: Conversion, key: str, source: dict[str, Any]) -> dict[str, int]:
+    try:
+        return read_source(Source(**source), "eval", graded=False).copies
+    except InputError as error:
+        verl.refuse(key, str(error))
+        return {}

@@ -77,12 +77,16 @@ TRANSLATED: dict[str, Any] = {
     **_under("algorithm.kl_ctrl", type="fixed", kl_coef=0.001, horizon=10000, target_kl=0.1),
     **_under("algorithm.filter_groups", enable=False, metric="reward", max_num_gen_batches=0),
     **_under(CORRECTION, rollout_is=None, rollout_is_threshold=2.0, rollout_is_batch_normalize=False),
+    f"{ACTOR}.tis_imp_ratio_cap": -1,
+    **_under("algorithm", rollout_is=False, rollout_is_threshold=None, rollout_is_level="token"),
+    **_under("algorithm", rollout_is_mode="truncate", rollout_is_veto_threshold=1e-4),
     **_under(FUNCTION, path=None, name="compute_score"),
     **_under(OVERLONG, enable=False, len=0, penalty_factor=0.0),
     "reward.reward_kwargs.max_resp_len": None,
     "reward.reward_manager.name": "naive",
     **_under("reward.reward_model", enable=False, model_path=None),
     "reward_model.model.trust_remote_code": None,
+    f"{MODEL}.override_config.max_position_embeddings": None,
     **_under(
         "trainer", total_epochs=30, total_training_steps=None, nnodes=1, n_gpus_per_node=8, device="cuda",
         save_freq=-1, test_freq=-1, critic_warmup=0,
@@ -95,6 +99,8 @@ MOVED = {
     f"{ACTOR}.grad_clip": f"{ACTOR}.optim.clip_grad",
     "critic.grad_clip": "critic.optim.clip_grad",
     "custom_reward_function": FUNCTION,
+    "reward_manager": "reward.reward_manager",
+    "reward_model.sandbox_fusion": "reward.sandbox_fusion",
     "reward_model.enable": "reward.reward_model.enable",
     "reward_model.model.path": "reward.reward_model.model_path",
     "reward_model.reward_manager": "reward.reward_manager.name",
@@ -106,6 +112,7 @@ MOVED = {
 UNSUPPORTED: dict[str, dict[str, Any]] = {
     MULTI_TURN: {
         "env.*": None,
+        "data.continuous_token.enable": False,
         **_under(f"{ROLLOUT}.multi_turn", enable=False),
         **_under(f"{{data,{ROLLOUT}.multi_turn}}", tool_config_path=None, function_tool_path=None),
         **_under(
@@ -121,6 +128,7 @@ UNSUPPORTED: dict[str, dict[str, Any]] = {
     "the model is loaded unchanged from its folder. Save a copy with this change, and use its path": {
         f"{MODELS}.{{custom_chat_template,external_lib,override_config.*,lora_adapter_path}}": None,
         "data.tokenizer": None,
+        "reward_model.model.override_config.*": None,
     },
     "LoRA applies only to the policy, and supports only a rank, an alpha and the modules to adapt": {
         f"{MODELS}.{{exclude_modules,target_parameters}}": None,
@@ -131,20 +139,22 @@ UNSUPPORTED: dict[str, dict[str, Any]] = {
         f"{{{MODELS},{ROLLOUT}}}.mtp.enable": False,
         **_under(ROLLOUT, quantization=None, quantization_config_file=None, enable_rollout_routing_replay=False),
         "reward.reward_model.rollout.quantization": None,
+        f"{{{ACTOR},{REF}}}.router_replay.mode": "disabled",
     },
     "every response is sampled until EOS or the length limit, using only temperature, top-k and top-p": _under(
-        ROLLOUT, ignore_eos=False, do_sample=True, over_sample_rate=0, repetition_penalty=1.0
+        ROLLOUT, ignore_eos=False, do_sample=True, over_sample_rate=0, repetition_penalty=1.0, use_fire_sampling=False
     ),
     "custom classes cannot be imported": {
         "{data.custom_cls,data.datagen,trainer.v1.sampler.custom_sampler,reward.reward_manager.module}.path": None,
         f"{{{ROLLOUT}.agent.custom_async_server.path,data.sampler.class_path}}": None,
         "reward_model.reward_loop_module_path": None,
+        f"{ROLLOUT}.chat_scheduler": None,
         "reward.reward_manager.source": "register",
     },
     "reward functions always receive the column data_source": {"data.reward_fn_key": "data_source"},
     "there is no code sandbox. Call it from a custom reward function": {"{reward.,}sandbox_fusion.url": None},
     "the only rollout correction is token-level truncated importance sampling": _under(
-        CORRECTION, rollout_rs=None, bypass_mode=False
+        CORRECTION, rollout_rs=None, bypass_mode=False, rollout_token_veto_threshold=None, use_policy_gradient=False
     ),
     "ablate has no such trick": {
         "algorithm.use_pf_ppo": False,
@@ -158,7 +168,8 @@ UNSUPPORTED: dict[str, dict[str, Any]] = {
     "a run always samples and trains, starting from its first step": {
         **_under("trainer", val_only=False, resume_from_path=None),
         "skip.{rollout,rollout_tq,async_rollout}.enable": False,
-        f"{{{ACTOR}.fsdp_config,critic.fsdp}}.forward_only": False,
+        f"{ROLLOUT}.{{skip_rollout,skip.enable}}": False,
+        f"{{{ACTOR}.fsdp_config,critic.fsdp,critic.model.fsdp_config}}.forward_only": False,
     },
     "the reference model is always the starting model": {f"{REF}.model{{,.path}}": None},
 }
@@ -177,16 +188,18 @@ DIFFERENT: dict[str, dict[str, Any]] = {
     },
     "Weights are kept in fp32, and every model computes in train.precision.": {
         f"{ENGINES}.model_dtype": "fp32",
-        f"{{{REF}.fsdp_config,critic.fsdp,{ROLLOUT}}}.dtype": "bfloat16",
+        f"{{{REF}.fsdp_config,critic.fsdp,critic.model.fsdp_config,{ROLLOUT}}}.dtype": "bfloat16",
         f"{ENGINES}.mixed_precision{{,.*}}": None,
     },
     "The sampler runs with ablate's own options.": {
         f"{ROLLOUT}.engine_kwargs.*": None,
         f"{ROLLOUT}.logprobs_mode": "processed_logprobs",
     },
+    "The reward model's input is not cut at this length.": {"reward_model.max_length": None},
     "Runs on a GPU are not bit-exact.": {f"{{{ENGINES},{ROLLOUT}}}.full_determinism": False},
     "The import follows verl 0.9.1's default trainer.": {
         "trainer.use_v1": True,
+        "trainer.use_legacy_worker_impl": "auto",
         "trainer.v1.sampler.sync_refill_failed_groups": False,
     },
     "Runs get the environment of the `ablate` command, so set it there.": {
@@ -200,6 +213,7 @@ NO_EFFECT: dict[str, list[str]] = {
         f"{{{WORKERS},{ROLLOUT},actor_rollout_ref,reward_model}}.profiler.*",
         f"{ROLLOUT}.{{trace.*,prometheus.*,disable_log_stats,moe_load_balance_metrics_interval}}",
         f"{ACTOR}.{{calculate_entropy,calculate_sum_pi_squared}}",
+        "trainer.{profile_steps,profile_continuous_steps,{controller,worker}_nsight_options.*,npu_profile.*}",
         f"{{global_profiler.*,{OVERLONG}.log}}",
     ],
     "ablate always evaluates before the first step": ["trainer.val_before_train"],
@@ -235,11 +249,14 @@ NO_EFFECT: dict[str, list[str]] = {
         "{reward,reward_model}.num_workers",
         "{reward.,}reward_model.{enable_resource_pool,n_gpus_per_node,nnodes,rollout.*}",
         "reward_model.{launch_reward_fn_async,micro_batch_size{,_per_gpu},use_dynamic_bsz,model.use_remove_padding}",
-        "reward_model.model.fsdp_config.*",
+        "reward_model.model.{fsdp_config.*,use_shm,use_fused_kernels}",
+        "reward_model.{strategy,ulysses_sequence_parallel_size,forward_max_token_len_per_gpu,use_reward_loop}",
+        f"{{{ROLLOUT}.update_weights_bucket_megabytes,{ACTOR}.sum_pi_squared_checkpointing}}",
         "algorithm.filter_groups.max_inflight_gen_batches",
     ],
     "Internal to verl": [
-        "{*._target_,hydra.*,transfer_queue.*,ray_kwargs.{ray_init.num_cpus,timeline_json_file},ray_init.num_cpus}",
+        "{*._target_,hydra.*,transfer_queue.*,{ray_kwargs,ray_init}.timeline_json_file}",
+        "{ray_kwargs.,}ray_init.{num_cpus,num_gpus,address,_temp_dir,include_dashboard,object_store_memory}",
         "{actor_rollout_ref.nccl_timeout,trainer.ray_wait_register_center_timeout}",
         "data.return_{raw_input_ids,raw_chat,full_prompt}",
         "{data,critic.model}.trust_remote_code",
@@ -257,10 +274,16 @@ NO_EFFECT: dict[str, list[str]] = {
         f"{ACTOR}.{{policy_loss.dro_beta,use_invalid_action_penalty,invalid_action_penalty_coef}}",
         f"{{{CORRECTION}.{{rollout_rs_threshold,loss_type}},algorithm.pf_ppo.*,distillation.*,skip.*,trainer.v1.*}}",
         f"{{data.custom_cls,data.datagen,{ROLLOUT}.agent.custom_async_server,reward.reward_manager.module}}.name",
+        f"{{{CORRECTION}.rollout_rs_threshold_lower,algorithm.rollout_is_threshold_lower}}",
+        f"{{{{{ACTOR},{REF}}}.router_replay.{{record,replay}}_file,data.continuous_token.model_family}}",
+        f"{ROLLOUT}.{{skip_dump_dir,skip.{{dump_dir,max_dump_step,action}}}}",
         "{data.sampler.class_name,{reward.,}sandbox_fusion.{max_concurrent,memory_limit_mb}}",
     ],
 }
 # fmt: on
+
+BEFORE_0_4 = expand(f"{{{ENGINES}.grad_offload,{ACTOR}.use_token_level_loss,{FUNCTION}.overlong_buffer.}}")
+"""The beginnings of keys that show a config to be written for a release with other defaults."""
 
 OPTIONAL_SECTIONS = (CORRECTION, "algorithm.filter_groups", OVERLONG, *(each[:-1] for each in TRANSLATED_MAPPINGS))
 """Sections that may be set to null."""
@@ -292,13 +315,24 @@ RULES = {
 PATTERNS = sorted((key for key in RULES if "*" in key), key=lambda pattern: pattern.startswith("*"))
 SECTIONS = {key[:end] for key in RULES for end, char in enumerate(key) if char == "."}
 DEFAULTS = {key: rule.default for key, rule in RULES.items() if rule.kind != "no_effect" and "*" not in key}
-NOT_IN_VERLS_FILE = ("env.", "reward.reward_kwargs.", f"{ROLLOUT}.name")
+NOT_IN_VERLS_FILE = (
+    *("env.", "reward.reward_kwargs.", "algorithm.rollout_is"),
+    *(f"{ROLLOUT}.name", f"{ACTOR}.tis_imp_ratio_cap", f"{MODEL}.override_config."),
+)
 REFERABLE = {key: default for key, default in DEFAULTS.items() if not key.startswith(NOT_IN_VERLS_FILE)}
 """The defaults that `${...}` can refer to."""
 
 
 def present_place(key: str) -> str:
     return next((new + key.removeprefix(old) for old, new in MOVED.items() if f"{key}.".startswith(f"{old}.")), key)
+
+
+def links_to_own_alias(key: str, value: Any) -> bool:
+    """Recipes set a section's new name to `${its old name}`."""
+    reference = re.fullmatch(r"\$\{([\w.]+)\}", str(value))
+    return bool(
+        reference and reference[1] != key and is_section(key) and present_place(reference[1]) == present_place(key)
+    )
 
 
 def rule_for(key: str) -> Rule | None:

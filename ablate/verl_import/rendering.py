@@ -12,19 +12,19 @@ from ablate.terminal import printable
 from ablate.verl_import.conversion import Conversion, ConvertedSetting
 
 WIDTH = 120
+SEEDS = 5
 SECTIONS = ("model", "lora", "data", "rewards", "rollout", "train", "eval")
-UNQUOTED = re.compile(r"(?!(?i:null|true|false|yes|no|on|off)$)[A-Za-z_/][\w./-]*", re.ASCII)
-HEADING: dict[str, Any] = {"profile": "own", "seeds": 5}
+UNQUOTED = re.compile(r"(?!(?i:null|true|false|yes|no|on|off)$)[A-Za-z_/][\w./=@-]*", re.ASCII)
 ARMS = """arms:
   verl: {}
   # Add an arm for each change that you want to test, such as:
   # half_lr: {train.lr: %s}
 # Or, to learn which of these tricks matter, replace `arms` by:
 # design: {leave_one_out: true}"""
+LAB_DESIGN = {"leave_one_out": True}
 
 
 def as_json(verl: Conversion) -> dict[str, Any]:
-    text = as_yaml(verl)
     key_reports = [
         {"key": entry.key, "source": entry.origin.source, "line": entry.origin.line, "fate": fate.kind}
         | {"became": fate.became, "differences": fate.differences}
@@ -33,27 +33,38 @@ def as_json(verl: Conversion) -> dict[str, Any]:
     ]
     base = {"tricks": [trick for trick, _ in _tricks(verl)]} | {name: each.value for name, each in _settings(verl)}
     all_settings = verl.settings | {f"tricks.{name}": each for name, each in verl.tricks.items()}
+    arms: dict[str, Any] = {"design": LAB_DESIGN} if verl.profile == "lab" else {"arms": {"verl": {}}}
     return {
-        "sweep": HEADING | {"base": base, "arms": {"verl": {}}},
-        "yaml": text,
+        "sweep": {"profile": verl.profile, "seeds": SEEDS, "base": base, **arms},
+        "yaml": as_yaml(verl),
         "keys": key_reports,
         "defaults": [name for name, each in all_settings.items() if verl.is_default(each)],
-        "differences": [{"text": text, "keys": affected_keys} for text, affected_keys in verl.differences.items()],
+        "differences": differences_as_json(verl),
     }
+
+
+def differences_as_json(verl: Conversion) -> list[dict[str, Any]]:
+    return [{"text": text, "keys": affected_keys} for text, affected_keys in verl.differences.items()]
+
+
+def differences_as_comments(verl: Conversion) -> Iterator[str]:
+    for difference, affected_keys in verl.differences.items():
+        yield from _comment(difference + (f" ({', '.join(affected_keys)})" if affected_keys else ""), "# - ", "#   ")
 
 
 def as_yaml(verl: Conversion) -> str:
     lines = ["# Imported from a verl config. Keys that it does not set have verl 0.9.1's defaults.", "#"]
-    lines.append("# What differs from verl:")
-    for difference, affected_keys in verl.differences.items():
-        lines += _comment(difference + (f" ({', '.join(affected_keys)})" if affected_keys else ""), "# - ", "#   ")
-    lines += ["", *(f"{key}: {_flow(value)}" for key, value in HEADING.items()), "base:", "  tricks:"]
-    lines += [_with_default_comment(verl, f"    - {_flow(trick)}", setting) for trick, setting in _tricks(verl)]
+    lines += ["# What differs from verl:", *differences_as_comments(verl)]
+    lines += ["", f"profile: {verl.profile}", f"seeds: {SEEDS}", "base:", "  tricks:"]
+    lines += [_with_default_comment(verl, f"    - {flow(trick)}", setting) for trick, setting in _tricks(verl)]
     lines += [
-        _with_default_comment(verl, f"  {_flow(name)}: {_flow(each.value)}", each) for name, each in _settings(verl)
+        _with_default_comment(verl, f"  {flow(name)}: {flow(each.value)}", each) for name, each in _settings(verl)
     ]
-    lines += [ARMS % _flow(verl.settings["train.lr"].value / 2), *_key_comments(verl)]
-    return "\n".join(lines) + "\n"
+    if verl.profile == "lab":
+        lines.append(f"design: {flow(LAB_DESIGN)}")
+    else:
+        lines.append(ARMS % flow(verl.settings["train.lr"].value / 2))
+    return "\n".join([*lines, *_key_comments(verl)]) + "\n"
 
 
 def _tricks(verl: Conversion) -> list[tuple[Any, ConvertedSetting]]:
@@ -97,12 +108,12 @@ def _comment(text: str, first_indent: str, later_indent: str) -> list[str]:
     )
 
 
-def _flow(value: Any) -> str:
+def flow(value: Any) -> str:
     """One line of YAML. PyYAML would leave the string `1e-6` unquoted, and a sweep would read it as a number."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_flow(key)}: {_flow(each)}" for key, each in value.items()) + "}"
+        return "{" + ", ".join(f"{flow(key)}: {flow(each)}" for key, each in value.items()) + "}"
     if isinstance(value, list):
-        return f"[{', '.join(map(_flow, value))}]"
+        return f"[{', '.join(map(flow, value))}]"
     if isinstance(value, str):
         return (
             value if UNQUOTED.fullmatch(value) else str(yaml.dump(value, default_style='"', width=sys.maxsize)).strip()

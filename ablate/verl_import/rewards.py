@@ -18,11 +18,14 @@ UNLIMITED_ROUNDS = 1000
 
 
 def translate(verl: Conversion) -> None:
-    manager = verl.choice(MANAGER, MANAGERS)
-    if manager == "episode":
-        verl.differs(f"Responses are scored by `rewards`, and not by an environment: {MULTI_TURN}.", MANAGER)
     _scores(verl)
-    _overlong_penalty(verl, manager)
+    translate_tricks(verl)
+    if verl.value(MANAGER) == "episode":
+        verl.differs(f"Responses are scored by `rewards`, and not by an environment: {MULTI_TURN}.", MANAGER)
+
+
+def translate_tricks(verl: Conversion) -> None:
+    _overlong_penalty(verl, verl.choice(MANAGER, MANAGERS))
     _group_filter(verl)
     verl.no_effect("This reward manager only calls the reward function", MANAGER)
 
@@ -61,6 +64,8 @@ def _scores(verl: Conversion) -> None:
         )
     verl.no_effect("No custom reward function is set", *verl.under(f"{FUNCTION}."))
     verl.no_effect("There is no reward model", enable_key, path, trust_key)
+    if not verl.flag(enable_key):
+        verl.no_effect("There is no reward model", "reward_model.max_length")
 
 
 def _function(verl: Conversion) -> None:

@@ -27,7 +27,7 @@ def check_sweep(verl: Conversion) -> None:
             verl.fail(InputError(f"as {label}: {error.message}", origin))
     if not verl.refusals:  # Refused keys were replaced by defaults, so checking the combination would mislead.
         sweep_origin = Origin("the imported sweep")
-        draft = stack(load_profile("own", Path(__file__).parent, sweep_origin), layers, sweep_origin)
+        draft = stack(load_profile(verl.profile, Path(__file__).parent, sweep_origin), layers, sweep_origin)
         try:
             finish(draft, draft, False, catalogue())
         except InputError as error:

@@ -1,11 +1,13 @@
 """Translates the model, data, sampling and evaluation settings, and the number of steps."""
 
+import json
 import re
+from pathlib import Path
 from typing import Any
 
 from ablate.verl_import import files
-from ablate.verl_import.conversion import Conversion
-from ablate.verl_import.keys import ACTOR, MODEL, MULTI_TURN, ROLLOUT
+from ablate.verl_import.conversion import UNSET, Conversion
+from ablate.verl_import.keys import ACTOR, MODEL, MULTI_TURN, ROLLOUT, expand
 
 ENGINES = {"vllm": "vllm", "sglang": "vllm", "trtllm": "vllm", "hf": "torch"}
 TRUNCATIONS = {"error": "refuse", "left": "left", "right": "right", "middle": "middle"}
@@ -16,11 +18,11 @@ FILTER = "data.filter_overlong_prompts"
 def translate(verl: Conversion) -> None:
     _model(verl)
     rows = _training_data(verl)
-    _evaluation_data(verl)
+    copies = _evaluation_data(verl)
     _lengths(verl)
     _sampling(verl)
     _steps(verl, rows)
-    _evaluation(verl)
+    _evaluation(verl, copies)
 
 
 def same_folder(verl: Conversion, key: str) -> bool:
@@ -42,6 +44,7 @@ def _model(verl: Conversion) -> None:
     for key in verl.under(f"{MODEL}.override_config.") + verl.under("critic.model.override_config."):
         if re.search("(dropout|pdrop)$", key) and verl.value(key) == 0:
             verl.no_effect("Dropout is always off in ablate", key)
+    _context_length(verl)
     rank, alpha, targets = (f"{MODEL}.{name}" for name in ("lora_rank", "lora_alpha", "target_modules"))
     if verl.limit(rank):
         verl.set("lora.rank", verl.limit(rank), rank)
@@ -51,6 +54,22 @@ def _model(verl: Conversion) -> None:
             verl.refuse(targets, "verl reads text as a regular expression. Give all-linear, or a list of names.")
     else:
         verl.no_effect("LoRA is off", rank, alpha, targets, f"{MODEL}.exclude_modules")
+
+
+def _context_length(verl: Conversion) -> None:
+    if verl.value(key := f"{MODEL}.override_config.max_position_embeddings") is None:
+        verl.no_effect(UNSET, key)
+        return
+    advice = f"Set max_position_embeddings to {verl.integer(key)} in the model's config.json"
+    try:
+        config = json.loads(Path(verl.settings["model.path"].value, "config.json").read_bytes())
+        length = config["max_position_embeddings"]
+    except (OSError, ValueError, LookupError, TypeError):
+        verl.differs(f"ablate reads the context length from the model's folder. {advice}, if it differs.", key)
+        return
+    if length != verl.integer(key):
+        verl.refuse(key, f"ablate reads the context length from the model's folder, where it is {length}. {advice}.")
+    verl.no_effect("The model's config.json has the same value", key)
 
 
 def _source(verl: Conversion, paths: list[str]) -> dict[str, Any]:
@@ -73,19 +92,30 @@ def _training_data(verl: Conversion) -> int | None:
     return rows
 
 
-def _evaluation_data(verl: Conversion) -> None:
+def _evaluation_data(verl: Conversion) -> dict[str, int]:
+    """Returns how many copies of a problem each evaluation set has."""
     key, limit_key = "data.val_files", "data.val_max_samples"
+    copies: dict[str, int] = {}
     if verl.value(key) is None:
         verl.differs("With no validation files, problems are held out of the training data.", key)
     else:
         paths = files.data_paths(verl, key)
-        is_labelled = all("data_source" in table.names for table in files.tables(verl, key, paths))
+        tables = files.tables(verl, key, paths)
+        is_labelled = all("data_source" in table.names for table in tables)
         source = _source(verl, paths) | ({"by": "data_source"} if is_labelled else {})
         verl.set("data.eval", source, key, "data.prompt_key")
+        if tables:
+            copies = files.copies_per_set(verl, key, source)
+        else:
+            verl.differs(
+                "Copies of an evaluation problem could not be counted. If the files have 32 of each, as DAPO's does, "
+                "multiply eval.samples by 32."
+            )
     if count := verl.limit(limit_key):
         verl.set("eval.problems", count, limit_key)
         verl.differs("eval.problems limits each evaluation set separately. verl limits their total size.", limit_key)
     verl.no_effect("Every row is used", limit_key)
+    return copies
 
 
 def _lengths(verl: Conversion) -> None:
@@ -120,7 +150,10 @@ def _lengths(verl: Conversion) -> None:
 
 
 def _sampling(verl: Conversion) -> None:
-    if verl.value(key := f"{ROLLOUT}.name") is None:
+    key, vllm_keys = f"{ROLLOUT}.name", expand(ROLLOUT + ".{tensor_model_parallel_size,gpu_memory_utilization}")
+    if verl.value(key) is None and any(map(verl.is_changed, vllm_keys)):
+        verl.set("rollout.engine", "vllm", key)  # The default of verl 0.4 and 0.5. Later releases need the key.
+    elif verl.value(key) is None:
         verl.set("rollout.engine", "torch")
         verl.differs(f"{key} is not set, so ablate's own sampler is used. On GPUs, rollout.engine: vllm is faster.")
     else:
@@ -186,10 +219,20 @@ def _steps(verl: Conversion, rows: int | None) -> None:
         verl.differs("A mini-batch holds whole groups. verl orders responses by length, which splits groups up.")
 
 
-def _evaluation(verl: Conversion) -> None:
+def _evaluation(verl: Conversion, copies: dict[str, int]) -> None:
     every, options = "trainer.test_freq", f"{ROLLOUT}.val_kwargs"
     verl.set("eval.every", verl.limit(every) or verl.settings["train.steps"].value, every)
-    verl.set("eval.samples", verl.integer(f"{options}.n"), f"{options}.n")
+    most_copies = max(copies.values(), default=1)
+    samples = verl.integer(f"{options}.n") * most_copies
+    verl.set("eval.samples", samples, f"{options}.n", *["data.val_files"] * (most_copies > 1))
+    if most_copies > 1:
+        counts = ", ".join(f"{count} in {name}" for name, count in copies.items())
+        cost = " A set with fewer copies costs more to evaluate than in verl." * (min(copies.values()) < most_copies)
+        verl.differs(
+            f"The evaluation files hold copies of each problem: {counts}. Each problem is kept once and sampled "
+            f"{samples} times, so eval/accuracy is the mean@{samples}.{cost}",
+            "data.val_files",
+        )
     _distribution(verl, "eval", options)
     if verl.number(f"{options}.temperature") and not verl.flag(f"{options}.do_sample"):
         verl.differs(

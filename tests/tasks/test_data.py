@@ -81,6 +81,17 @@ def test_repeats_are_reported_and_removed_before_splitting(tmp_path):
     assert "removed 621 of 641 rows" in loaded.notes[0]
 
 
+def test_an_evaluation_file_with_more_copies_than_samples_gets_a_warning(tmp_path):
+    def loaded(copies):
+        return dataset(
+            train={"task": "puzzle"}, eval=[{"path": str(write_rows(tmp_path / "a.jsonl", sums(5) * copies))}]
+        )
+
+    assert "a has 32 copies of each problem, but eval.samples is 4" in loaded(32).notes[-1]
+    assert "Warning" not in loaded(4).notes[-1]
+    assert loaded(32).digests == loaded(1).digests
+
+
 def test_whatever_is_in_an_evaluation_or_validation_file_is_never_trained_on(tmp_path):
     def file(name, start):
         return {"path": str(write_rows(tmp_path / f"{name}.jsonl", sums(10, start)))}

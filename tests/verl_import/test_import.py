@@ -2,6 +2,8 @@
 
 import json
 import re
+import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,10 +13,10 @@ from ablate.records.run_folder import RunFolder
 from ablate.spec.model_source import fetch
 from ablate.spec.yaml_nodes import load_file
 from ablate.train.run import train
-from ablate.verl_import import convert, keys, rendering, rewards
+from ablate.verl_import import convert, convert_for_lab, keys, rendering, rewards
 from ablate.verl_import.keys import ACTOR, CORRECTION, FUNCTION, MODEL, OVERLONG, ROLLOUT
 from ablate.verl_import.override_values import parse_value
-from support import ROOT, cli, plan_of, puzzles, setup_of, verl_row, write, write_parquet
+from support import ABLATE, ROOT, cli, plan_of, puzzles, setup_of, verl_row, write, write_parquet
 
 STEPS = "trainer.total_training_steps=100"
 GRPO = ["algorithm.adv_estimator=grpo", f"{ROLLOUT}.n=8"]
@@ -115,6 +117,12 @@ def lab_command(folder):
             [*GROUP, {"clip_higher": {"high": 0.1}}, DUAL, TOKENS],
         ),
         ([*GRPO, f"{CORRECTION}.rollout_is=token"], [*GROUP, DUAL, {"truncated_is": {"cap": 2}}, TOKENS]),
+        ([*GRPO, f"{ACTOR}.tis_imp_ratio_cap=3"], [*GROUP, DUAL, {"truncated_is": {"cap": 3}}, TOKENS]),
+        (
+            [*GRPO, "algorithm.rollout_is=True", "algorithm.rollout_is_threshold=4"],
+            [*GROUP, DUAL, {"truncated_is": {"cap": 4}}, TOKENS],
+        ),
+        ([*GRPO, "algorithm.rollout_is_threshold=4"], [*GROUP, DUAL, TOKENS]),  # This only logged metrics.
         (["algorithm.adv_estimator=remax"], ["greedy_baseline", DUAL, TOKENS]),
         ([*GRPO, f"+{OVERLONG}={{enable:true,len:100,penalty_factor:1}}"], [*GROUP, DUAL, TOKENS]),
     ],
@@ -141,6 +149,90 @@ def test_the_dapo_recipe(place):
     wanted = {"train.minibatches": 16, "train.warmup": 10, "train.ranks": 128, "data.overlong": "left"}
     wanted |= {"eval.samples": 32, "eval.top_p": 0.7, "rollout.tensor_parallel": 2, "rollout.engine": "vllm"}
     assert {key: sweep[key] for key in wanted} == wanted
+
+
+def recipe(name, text):
+    entry_point = f'@hydra.main(config_path="config", config_name="{name}_trainer")\ndef main(config): ...\n'
+    write(Path(f"recipe/{name}/main_{name}.py"), "raise SystemExit('This must not be run.')\n" + entry_point)
+    return write(Path(f"recipe/{name}/config/{name}_trainer.yaml"), text)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "python3 -m recipe.dapo.main_dapo",
+        "HYDRA_FULL_ERROR=1 /opt/env/bin/python -u recipe/dapo/main_dapo.py",
+        "ray job submit --no-wait --runtime-env=env.yaml --working-dir . -- python3 -m recipe.dapo.main_dapo",
+        "uv run --python python3.12 --extra vllm python3 -m recipe.dapo.main_dapo --config-name dapo_trainer",
+        "python3 -m recipe.dapo.main_dapo --config-path=config --config-name=dapo_trainer.yaml",
+        "python3 -m verl.trainer.main_ppo --config-dir recipe/dapo/config -cn dapo_trainer",
+    ],
+)
+def test_a_recipes_config_is_found_however_it_is_started(start):
+    recipe("dapo", DAPO_FILE.replace("enable: False, len: 0, penalty_factor: 0.0", "enable: True, len: 64"))
+    tricks = base(*start.split(), "reward_model.overlong_buffer.penalty_factor=0.5")["tricks"]
+    assert tricks[-1] == {"overlong_penalty": {"buffer": 64, "factor": 0.5}}
+
+
+def test_a_recipe_may_link_the_two_names_of_a_section():
+    link = "reward_model:\n  reward_kwargs:\n    overlong_buffer_cfg: ${reward_model.overlong_buffer}\n"
+    recipe("entropy", DAPO_FILE.replace("reward_model:\n", link))
+    penalty = "reward_model.overlong_buffer={enable:true,len:8,penalty_factor:1}"
+    assert "overlong_penalty" in base("python", "-m", "recipe.entropy.main_entropy", penalty)["tricks"][-1]
+
+
+def test_an_unknown_recipe_is_imported_only_on_request_and_with_a_warning():
+    command, path = ["python3", "-m", "recipe.mine.main_mine"], recipe("mine", DAPO_FILE)
+    assert "--keep-verl" in refusal(*command, STEPS)
+    assert "Only the keys are imported" in imported(*command, path, STEPS)["yaml"]
+
+
+def test_a_longer_context_must_be_in_the_models_folder():
+    override = f"+{MODEL}.override_config.max_position_embeddings=32768"
+    assert account(override[1:-6], override)["fate"] == "different"
+    write(Path("model/config.json"), '{"max_position_embeddings": 32768}')
+    assert account(override[1:-6], override, f"{MODEL}.path=model")["fate"] == "no_effect"
+    write(Path("model/config.json"), '{"max_position_embeddings": 4096}')
+    assert "where it is 4096" in refusal(override, f"{MODEL}.path=model", STEPS)
+
+
+@pytest.mark.parametrize(
+    ("copies", "n", "samples"), [([32, 32, 32], 1, 32), ([4, 4, 4], 2, 8), ([2, 1, 1], 1, 1), ([1, 1, 1], 3, 3)]
+)
+def test_copies_of_an_evaluation_problem_become_samples(tmp_path, copies, n, samples):
+    command = [*lab_command(tmp_path), f"{ROLLOUT}.val_kwargs.n={n}"]
+    rows = [verl_row(problem) for problem, count in zip(puzzles(14)[-3:], copies, strict=True) for _ in range(count)]
+    write_parquet(tmp_path / "test.parquet", rows)
+    setup = setup_of(plan_of(tmp_path, imported(*command)["yaml"]))
+    assert ([len(each) for each in setup.dataset.eval.values()], setup.config.eval.samples) == ([3], samples)
+    assert not [note for note in setup.dataset.notes if "Warning" in note]
+
+
+def test_sets_with_different_numbers_of_copies_all_get_the_largest(tmp_path):
+    command, (first, second) = lab_command(tmp_path), puzzles(14)[-2:]
+    write_parquet(tmp_path / "test.parquet", [verl_row(first, data_source="a")] + [verl_row(second)] * 32)
+    result = imported(*command)
+    assert result["sweep"]["base"]["eval.samples"] == 32
+    assert any("1 in a, 32 in lab_puzzle" in each["text"] for each in result["differences"])
+
+
+def test_the_lab_gets_the_tricks_of_a_config_that_is_otherwise_refused(tmp_path):
+    command = [*GRPO, f"{ACTOR}.strategy=megatron", f"{ACTOR}.megatron.use_mbridge=True", f"{ACTOR}.optim.betas=[0,0]"]
+    command += [f"+{OVERLONG}={{enable:true,len:2048,penalty_factor:1}}", "reward.reward_manager.name=dapo"]
+    result = rendering.as_json(convert_for_lab([*command, "data.max_response_length=8192"]))
+    penalty = {"overlong_penalty": {"buffer": 10, "factor": 1}}
+    assert result["sweep"]["base"] == {"tricks": [*GROUP, DUAL, TOKENS, penalty]}
+    assert all(each["fate"] for each in result["keys"])
+    assert load_file(write(tmp_path / "out.yaml", result["yaml"])).to_python() == result["sweep"]
+    plan = plan_of(tmp_path, result["yaml"])
+    assert "without_overlong_penalty" in {variant.arm for variant in plan.manifest.variants}
+    assert setup_of(plan).config.rollout.max_tokens == 40
+
+
+@pytest.mark.parametrize("override", [f"{LOSS}=geo_mean", "algorithm.use_pf_ppo=True", f"{ACTOR}.my_trick=1"])
+def test_the_lab_never_drops_a_trick(override):
+    with pytest.raises(InputError, match=override.partition("=")[0]):
+        convert_for_lab([*GRPO, override])
 
 
 def test_an_overlong_penalty_that_ends_past_the_limit_keeps_its_slope():
@@ -170,6 +262,7 @@ def test_silent_defaults_are_written_out_and_marked():
         ([f"{MODEL}.lora_rank=8", f"{MODEL}.target_modules=[q_proj,'v_proj']"], "lora.targets", ["q_proj", "v_proj"]),
         ([f"{ROLLOUT}.response_length=64"], "rollout.max_tokens", 64),
         ([f"{ROLLOUT}.top_k=20"], "rollout.top_k", 20),
+        ([f"{ROLLOUT}.gpu_memory_utilization=0.8"], "rollout.engine", "vllm"),
         (["env.rollout.n=4"], "rollout.group_size", 4),
         (["trainer.test_freq=-1"], "eval.every", 100),
         (["reward_model.enable=True", "reward_model.model.path=a/b"], "rewards", [{"model": {"path": "a/b"}}]),
@@ -227,6 +320,10 @@ def test_epochs_without_the_data_ask_for_steps():
         ("data.shuffle=True", [], "no_effect"),
         (f"+{ROLLOUT}.engine_kwargs.vllm.kv_cache_dtype=fp8", [], "different"),
         (f"++{ACTOR}.optim.lr=2e-6", [], "translated"),
+        ("algorithm.kl_ctrl.kl_coef=0.01", [], "different"),
+        ("algorithm.kl_ctrl.kl_coef=0.01", ["algorithm.use_kl_in_reward=False"], "no_effect"),
+        ("reward_model.forward_max_token_len_per_gpu=9000", [], "no_effect"),
+        ("reward_model.max_length=64", ["reward_model.enable=True", "reward_model.model.path=a/b"], "different"),
         ("+rate=2e-6", [f"{ACTOR}.optim.lr=${{rate}}"], "translated"),
     ],
 )
@@ -274,6 +371,15 @@ def test_no_value_of_a_key_that_matters_goes_unaccounted_or_crashes(others):
         (["~data.filter_overlong_prompts"], "Set it instead of deleting it"),
         (["data.train_files=hdfs://a/b.parquet"], "only local files"),
         (["python3", "-m", "recipe.dapo.main_dapo"], "Give its YAML file too"),
+        (["python3", "-m", "recipe.other.main_other"], "its own training code"),
+        (["python3", "-c", "print()"], "a module or a file"),
+        (["reward_model.sandbox_fusion.url=http://localhost:1"], "no code sandbox"),
+        ([f"{ROLLOUT}.skip_rollout=True"], "always samples"),
+        ([f"{CORRECTION}.rollout_token_veto_threshold=1e-4"], "token-level truncated"),
+        (["algorithm={rollout_is:true,rollout_is_threshold:2,rollout_is_mode:mask}"], "'mask' is not supported"),
+        ([f"{ACTOR}.tis_imp_ratio_cap=2", f"{LOSS}=gspo"], "tis_imp_ratio_cap: this cannot be translated"),
+        ([f"{ACTOR}.fsdp_config.grad_offload=False"], "only verl before 0.4"),
+        ([f"{ACTOR}.strategy=megatron"], "--keep-verl"),
         (["absent.yaml"], "there is no file"),
     ],
 )
@@ -370,6 +476,17 @@ def test_a_users_text_stays_text(tmp_path, text):
 def test_the_example_in_the_docs_imports():
     (example,) = re.findall(r"```sh\nablate import-verl (.*?) >", (ROOT / "docs/import-verl.md").read_text(), re.DOTALL)
     assert imported(*example.split())["sweep"]["base"]["tricks"][:2] == GROUP
+
+
+def test_a_launch_script_imports_as_the_docs_say(tmp_path):
+    (script,) = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/import-verl.md").read_text(), re.DOTALL)
+    recipe("dapo", DAPO_FILE)
+    path = write(tmp_path / "import.sh", f'ablate() {{ {shlex.join(ABLATE)} "$@"; }}\n{script}')
+    subprocess.run(["bash", path], check=True, capture_output=True)
+    settings = load_file(tmp_path / "sweep.yaml").to_python()["base"]
+    assert (settings["rollout.max_tokens"], settings["tricks"][2]) == (8192, {"clip_higher": {"high": 0.28}})
+    assert "already exists" in subprocess.run(["bash", path], capture_output=True, text=True).stderr
+    assert "put `ablate import-verl" in refusal("bash", path)
 
 
 def test_the_commented_arm_and_design_plan(tmp_path):

@@ -35,6 +35,9 @@ OVERLONG = "prompts/overlong_"
 """A prefix, followed by the name of a split. It is recorded at step 0, and only if there are overlong prompts."""
 SAMPLER_GAP = "policy/sampler_gap"
 REFERENCE_KL = "policy/ref_kl"
+# Only other trainers' logs have these two, as some do not tell the two bounds, or prompts and responses, apart.
+CLIPPED_EITHER_WAY = "clip/either"
+TOKENS_WITH_PROMPTS = "tokens/total_with_prompts"
 
 
 def pass_at_ks(samples: int) -> list[int]:

@@ -30,6 +30,7 @@ def run(
     profile: str | os.PathLike[str] | None = None,
     seeds: int | Sequence[int] | None = None,
     out: str | os.PathLike[str] = "runs",
+    arms: str | Sequence[str] = (),
     rerun: bool = False,
     jobs: int | None = None,
     ray: str | None = None,
@@ -49,12 +50,27 @@ def run(
         ]
     arguments = [overrides] if isinstance(overrides, str) else overrides
     loaded = load_spec(os.fspath(spec), arguments, None if profile is None else os.fspath(profile), seeds)
-    (findings,) = run_specs([loaded], Path(out), rerun=rerun, jobs=jobs, ray=ray, max_hours=max_hours)
+    (findings,) = run_specs(
+        [loaded],
+        Path(out),
+        arms=[arms] if isinstance(arms, str) else list(arms),
+        rerun=rerun,
+        jobs=jobs,
+        ray=ray,
+        max_hours=max_hours,
+    )
     return Result(findings, Path(out) / loaded.name / REPORT_HTML)
 
 
 def run_specs(
-    specs: list[Spec], out: Path, *, rerun: bool, jobs: int | None, ray: str | None, max_hours: float | None
+    specs: list[Spec],
+    out: Path,
+    *,
+    arms: Sequence[str],
+    rerun: bool,
+    jobs: int | None,
+    ray: str | None,
+    max_hours: float | None,
 ) -> list[Findings]:
     names = [spec.name for spec in specs]
     if repeated := next((name for name in names if names.count(name) > 1), None):
@@ -64,7 +80,7 @@ def run_specs(
     check_writable(out, Origin("--out"))  # Planning reads what is stored there.
     prepare_to_report = partial(importlib.import_module, "ablate.reports.page")
     with closing(open_launcher(ray, jobs, prepare_to_report)) as launcher:
-        sweeps = [Stages(spec, out, launcher.has_gpus()) for spec in specs]
+        sweeps = [Stages(spec, out, launcher.has_gpus(), arms) for spec in specs]
         plans = [sweep.plan() for sweep in sweeps]
         executor = Executor(plans, launcher, out, rerun=rerun, max_hours=max_hours)
         for plan in (plan for plan, spec in zip(plans, specs, strict=True) if not spec.space):

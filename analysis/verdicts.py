@@ -147,12 +147,27 @@ def decide(manifest: Manifest, runs: list[Run], shifts: dict[str, list[Shift]] |
     effects = [
         _effect(manifest, each, shifts or {}) | _collapses(*pair) for each, pair in zip(judged, sides, strict=True)
     ]
+    if _awaits_other_arms(manifest, runs, judged):
+        effects = [fields | {"provisional": True} for fields in effects]
     return Verdicts(
         [_comparison(each, fields, len(judged)) for each, fields in zip(judged[:first_factor], effects, strict=False)],
         [MainEffect(factor=judged[n].change.name, **effects[n]) for n in range(first_factor, len(judged))],
         [] if manifest.fractional else _interactions(manifest, runs),
         [each.change for each in judged[:count]],
     )
+
+
+def _awaits_other_arms(manifest: Manifest, runs: list[Run], judged: list[Judged]) -> bool:
+    """Whether pending runs can still change the verdict of an arm whose own runs have all ended.
+
+    Holm's correction counts only the tests that can be made so far, and a pilot needs every arm to set the seed count.
+    Looks need no such mark, because a look gives no verdict until all its runs have ended.
+    """
+    pending = {run for run in runs if run.outcome.status == "pending"}
+    if manifest.pilot and len(manifest.seeds) == manifest.pilot.pilot and pending:
+        return True
+    untested = [each.change for each in judged if not each.estimate and not manifest.looks]
+    return any(run in pending for change in untested for run in (*change.runs, *change.baseline_runs))
 
 
 def _judgement(estimate: Estimate | None, p_values: PValues, criterion: Criterion) -> dict[str, Any]:

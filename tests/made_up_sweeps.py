@@ -30,9 +30,10 @@ class MadeUp:
             yield [], job.run_id
 
 
-def follow(folder, text, score, *, dies_after=math.inf, rerun=False, **options):
+def follow(folder, text, score, *, dies_after=math.inf, rerun=False, arms=(), **options):
     """Returns the findings, and the number of runs in each batch that was launched."""
-    stages = Stages(load_spec(str(write(folder / "sweep.yaml", f"screen: false\n{text}")), **options), folder)
+    spec = load_spec(str(write(folder / "sweep.yaml", f"screen: false\n{text}")), **options)
+    stages = Stages(spec, folder, arms=arms)
     launcher = MadeUp(folder, score, dies_after)
     executor = Executor([plan := stages.plan()], launcher, folder, rerun=rerun)
     executor.supersede(plan)

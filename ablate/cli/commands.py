@@ -48,6 +48,12 @@ def run(
     profile: Profile = None,
     seeds: Seeds = None,
     out: Out = DEFAULT_OUT,
+    arms: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--arm", metavar="NAME", help="Train only this arm now, and leave the others pending. Repeatable."
+        ),
+    ] = None,
     rerun: Annotated[bool, typer.Option("--rerun", help="Train cached runs again and replace them.")] = False,
     jobs: Jobs = None,
     ray: Ray = None,
@@ -66,7 +72,9 @@ def run(
         if context.info_name == "search" and not spec.space:
             raise spec.entries["search"].error("this sweep has nothing to search. Add `search`, or use `ablate run`.")
     run_and_print(
-        lambda: run_specs(specs, out, rerun=rerun, jobs=jobs, ray=ray, max_hours=max_hours), out, as_json=as_json
+        lambda: run_specs(specs, out, arms=arms or [], rerun=rerun, jobs=jobs, ray=ray, max_hours=max_hours),
+        out,
+        as_json=as_json,
     )
 
 

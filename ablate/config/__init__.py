@@ -86,6 +86,7 @@ class TrainConfig(Value):
     checkpoint_every: Count | None = 10
     keep_checkpoints: Count = 1
     keep_optimizer: bool = False
+    keep_weights: bool = True
     checkpoint_dir: Text | None = None
     max_reward_errors: Share = 0.2
 

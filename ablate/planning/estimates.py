@@ -114,14 +114,15 @@ def gpu_bytes(config: RunConfig, size: Size, capacity: float | None) -> float:
 def disk_bytes(config: RunConfig, size: Size) -> tuple[int, int]:
     """Return the bytes that a finished run keeps under `--out`, and its peak usage there while it runs."""
     train, weights = config.train, 4 * size.parameters
+    final_weights = weights * train.keep_weights
     if train.checkpoint_dir:
-        return weights, weights
+        return final_weights, final_weights
     peak_checkpoints = train.keep_checkpoints + 1 if train.checkpoint_every or train.keep_optimizer else 0
     copies = config.copies()
     checkpoint_bytes = weights * (3 * (copies.trained - 1) if config.lora.rank else 3 * copies.trained + copies.held)
     return (
-        weights + checkpoint_bytes * train.keep_checkpoints * train.keep_optimizer,
-        weights + checkpoint_bytes * peak_checkpoints,
+        final_weights + checkpoint_bytes * train.keep_checkpoints * train.keep_optimizer,
+        final_weights + checkpoint_bytes * peak_checkpoints,
     )
 
 

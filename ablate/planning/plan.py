@@ -1,7 +1,7 @@
 """Builds the list of runs for a sweep spec. Planning writes nothing to disk."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,11 @@ class Plan:
             update={"variants": variants, "seeds": self.manifest.seeds[: max(seed_counts)]}
         )
         return replace(self, manifest=manifest, jobs={run_id: self.jobs[run_id] for *_, run_id in manifest.runs()})
+
+    def restricted(self, arms: Collection[str]) -> "Plan":
+        """Return a copy that has only the jobs of these arms. Its manifest still describes the whole sweep."""
+        run_ids = [run_id for variant, _, run_id in self.manifest.runs() if variant.arm in arms]
+        return replace(self, jobs={run_id: self.jobs[run_id] for run_id in run_ids})
 
     def trunks_of(self, run_ids: Iterable[str]) -> "Plan | None":
         """The plan of the shared first steps that these runs continue from, if they branch."""

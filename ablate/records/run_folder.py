@@ -97,9 +97,12 @@ class RunFolder:
         if (status := self.outcome().status) not in RESULTS or status == "diverged":
             raise InputError(f"run {self.path.name} is {status}, and has no final weights.")
         if not self.final_weights.is_dir():
+            train = (self.read("config") or {}).get("config", {}).get("train", {})
+            was_kept = train.get("keep_weights", True)
+            reason = "they were deleted" if was_kept else "it was trained with train.keep_weights: false"
             raise InputError(
-                f"run {self.path.name} has no final weights: they were deleted, or not kept. Its scores are still "
-                "valid. To get the weights, train it again with `ablate run --rerun`."
+                f"run {self.path.name} has no final weights, because {reason}. Its scores are still valid. To get the "
+                f"weights, train it again with `ablate run --rerun`{' and train.keep_weights=true' * (not was_kept)}."
             )
         if damage := integrity.damage_in(self.final_weights, WEIGHTS_RECORD):
             raise InputError(

@@ -79,7 +79,7 @@ def train(
         outcome = run_steps(config, loop_for, checkpointer, resume_from, fitted.metrics(), last_step, between_steps)
         if world.is_main and (steps := folder.rows("diagnostics")):
             folder.write("diagnostics", pool(steps))
-        if outcome.status != "diverged" and stop_at is None:
+        if outcome.status != "diverged" and stop_at is None and config.train.keep_weights:
             learner.save(folder.partial_weights)
             if world.is_main:
                 responder.tokenizer.save(folder.partial_weights)

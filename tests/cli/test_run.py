@@ -182,4 +182,13 @@ def test_after_clean_the_runs_are_cached_and_commands_that_need_weights_say_so(f
     assert json.loads(again.stdout) == stored_report(home)
     for command in (["eval", "clip_higher"], ["export", stored_report(home)["runs"][0]["id"], "model"]):
         done = cli(*command, cwd=tmp_path)
-        assert (done.returncode, "they were deleted, or not kept" in done.stderr) == (2, True)
+        assert (done.returncode, "because they were deleted" in done.stderr) == (2, True)
+
+
+def test_arm_trains_only_that_arm_and_reports_the_others_as_pending(first, home, tmp_path):
+    shutil.copytree(home / "runs", tmp_path / "runs")
+    arguments = [*FIRST[:-1], "3", "--arm", "clip_0.28", "--json"]
+    done = cli(*arguments, cwd=tmp_path, env={"ABLATE_MLFLOW": "off"})
+    assert done.returncode == 0, done.stderr
+    third_seed = {(run["arm"], run["status"]) for run in json.loads(done.stdout)["runs"] if run["seed"] == 2}
+    assert third_seed == {("clip_0.20", "pending"), ("clip_0.28", "finished")}

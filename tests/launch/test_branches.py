@@ -11,6 +11,8 @@ from ablate.launch.execute import Executor
 from ablate.launch.local import LocalLauncher
 from ablate.records.run_folder import RunFolder
 from ablate.spec.spec import load_spec
+from ablate.sweep.reproduce import export
+from ablate.sweep.rescore import plan_rescoring
 from ablate.sweep.stages import Stages
 from support import numbers, plan_of, quick, record_of, setup_of, stored_runs, sums, write, write_rows
 
@@ -126,3 +128,15 @@ def test_the_columns_that_only_the_shared_steps_read_are_in_the_id(tmp_path):
         return set(plan_of(tmp_path, text).jobs)
 
     assert ids(1).isdisjoint(ids(2))
+
+
+def test_runs_that_keep_no_weights_still_branch_and_say_why_they_cannot_be_exported(launcher, tmp_path):
+    plan, folders = run(launcher, tmp_path, f"branch_at: 2\n{CLIP}", "train.keep_weights=false")
+    for folder in folders.values():
+        assert (folder.outcome().status, folder.read("provenance")["resumed_at"]) == ("finished", 2)
+        assert not list(folder.path.rglob("*.safetensors"))
+    with pytest.raises(InputError, match=r"trained with train\.keep_weights: false.*train\.keep_weights=true"):
+        export(folders["higher"], tmp_path / "model")
+    with pytest.raises(InputError, match=r"trained with train\.keep_weights: false"):
+        plan_rescoring(plan.manifest, tmp_path, [], regrade=False)
+    assert len(plan_rescoring(plan.manifest, tmp_path, [], regrade=True).jobs) == 2

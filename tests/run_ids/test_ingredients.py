@@ -49,7 +49,7 @@ def test_labels_order_logging_and_spelled_out_defaults_do_not(tmp_path):
     other = (
         "name: other\nmargin: 0.1\nseeds: [0]\nacross: {kind: [base]}\n"
         "arms: {b: {tricks: [clip_higher: {high: 0.28}, group_mean], log.samples: 9, train.keep_optimizer: true,\n"
-        "       train.checkpoint_every: 3, rollout.temperature: 1}}"
+        "       train.checkpoint_every: 3, train.keep_weights: false, rollout.temperature: 1}}"
     )
     assert ids(tmp_path, other) == ids(tmp_path)
 

@@ -70,9 +70,9 @@ class MadeUp:
                 yield [], job.run_id if step == 6 else None
 
 
-def follow(folder, text, *overrides, rerun=False, **options):
+def follow(folder, text, *overrides, rerun=False, arms=(), **options):
     course, launcher = (
-        Stages(load_spec(str(write(folder / "s.yaml", f"screen: false\n{text}")), overrides), folder),
+        Stages(load_spec(str(write(folder / "s.yaml", f"screen: false\n{text}")), overrides), folder, arms=arms),
         MadeUp(folder, **options),
     )
     return course.follow(Executor([course.plan()], launcher, folder, rerun=rerun)), launcher
@@ -188,3 +188,10 @@ def test_a_real_search_is_killed_resumed_pruned_logged_and_confirmed(tmp_path):
     client = MlflowClient(f"sqlite:///{tmp_path / 'mlflow.db'}")
     arms = {run.data.tags.get("arm") for run in client.search_runs([client.get_experiment_by_name("s").experiment_id])}
     assert arms == {None, "baseline", "winner", *(f"winner trial {n}" for n in range(4))}
+
+
+def test_rerunning_one_arm_leaves_the_search_as_it_is(tmp_path):
+    text = "seeds: 2\nsearch: {seeds: 1, space: {train.lr: [1e-3, 1e-2]}}\nbase: {train.steps: 6, eval.every: 1}\n"
+    before, _ = follow(tmp_path, text)
+    after, launcher = follow(tmp_path, text, rerun=True, arms=["winner"])
+    assert (after, [job.run_id for job in launcher.jobs]) == (before, before.variants[1].run_ids)

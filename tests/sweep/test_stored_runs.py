@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
@@ -21,7 +22,7 @@ from ablate.sweep.reproduce import has_failed
 from ablate.sweep.rescore import plan_rescoring
 from ablate.tasks.dataset import load_dataset
 from ablate.train.models import load_model
-from support import TWO_ARMS, cli, numbers, plan_of, quick, setup_of, sums, write, write_rows
+from support import ONE_ARM, TWO_ARMS, cli, numbers, plan_of, quick, setup_of, sums, write, write_rows
 
 pytestmark = pytest.mark.usefixtures("no_mlflow")
 SETTINGS = quick("eval.problems=32", "eval.temperature=0", "train.lr=2e-3")
@@ -164,3 +165,14 @@ def test_the_paper_profile_plans_and_warns_when_a_gpu_is_too_small(tmp_path, ove
     assert (found.gpu_gib < 80, any("a GPU has 80" in warning for warning in found.warnings)) == (fits, not fits)
     assert found.disk_gib == pytest.approx(10_000 * 30.5, rel=0.01)
     assert "GiB of disk" in found.warnings[-1]
+
+
+@pytest.mark.parametrize(("setting", "copies_at_peak"), [("log.samples=1", 6), ("train.checkpoint_dir=/shared", 0)])
+def test_weights_that_are_not_kept_are_not_in_the_disk_estimate(tmp_path, setting, copies_at_peak):
+    def disk(keep):
+        setup = setup_of(plan_of(tmp_path, ONE_ARM, setting, f"train.keep_weights={keep}"))
+        return estimates.disk_bytes(setup.config, estimates.size_of(Path(setup.model.folder)))
+
+    weights, peak = disk("true")
+    assert (peak, disk("false")) == ((copies_at_peak + 1) * weights, (0, copies_at_peak * weights))
+    assert weights > 0

@@ -2,19 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from itertools import pairwise
-from statistics import fmean, median_high
+from statistics import median_high
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ablate.analysis.collapses import fall_in
-from ablate.analysis.runs import Metrics, Rules, Run, Series, pairs
+from ablate.analysis.mismatches import COMPLETE_FRACTION
+from ablate.analysis.runs import Metrics, Rules, Run, Series
 from ablate.errors import Origin
-from ablate.records.manifest import Cell, Criterion, Trap, Variant
+from ablate.records.manifest import Cell, Criterion, Variant
 from ablate.records.run_folder import Outcome
-
-# A run is complete if it reached this fraction of the steps. Runs that log at time intervals end on different steps.
-COMPLETE_FRACTION = 0.95
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,11 @@ class ExternalRun:
     series: Series
     place: Origin
     finished: bool = True
+    running: bool = False
+    blew_up: bool = False
+    """Whether its last score or gradient is NaN or infinite."""
+    metrics: Metrics | None = None
+    """The scores and the training metrics, if the source has more than scores."""
 
 
 def aligned_runs(cell: dict[str, list[ExternalRun]], criterion: Criterion, rules: Rules, notes: list[str]) -> list[Run]:
@@ -34,13 +37,9 @@ def aligned_runs(cell: dict[str, list[ExternalRun]], criterion: Criterion, rules
     results = [result for arm_results in cell.values() for result in arm_results]
     has_curves = any(len(result.series) > 1 for result in results)
     # People stop a run that has collapsed. Leaving it out would make its arm look better than it is.
-    fallen = {
-        id(result)
-        for result in results
-        if result.series and fall_in(dict(sorted(result.series.items())), [max(result.series)], criterion.sign)
-    }
+    fallen = {id(result) for result in results if has_fallen(result, criterion.sign)}
     ends = {id(result): max(result.series, default=0) for result in results}
-    median_end = median_high([end for key, end in ends.items() if key not in fallen] or [max(ends.values())])
+    median_end = median_high([end for key, end in ends.items() if end and key not in fallen] or [max(ends.values())])
     stopped = {
         id(result)
         for result in results
@@ -79,8 +78,12 @@ def aligned_runs(cell: dict[str, list[ExternalRun]], criterion: Criterion, rules
         for result in arm_results:
             reason = f"The run did not finish: it reached step {max(result.series, default=0)} of {arm_ends[arm]}."
             outcome = Outcome("finished") if is_complete(result) else Outcome("pending", reason)
-            metrics = Metrics({step: {criterion.metric: result.series[step]} for step in steps[id(result)]})
             own_steps = steps[id(result)]
+            metrics = (
+                metrics_of(result.metrics.steps, result.metrics.columns, limit)
+                if result.metrics
+                else Metrics({step: {criterion.metric: result.series[step]} for step in own_steps})
+            )
             if id(result) in stopped:
                 outcome = Outcome("diverged", f"The run collapsed, and was stopped at step {ends[id(result)]}.")
                 own_steps = sorted({*own_steps, arm_ends[arm]})
@@ -91,50 +94,20 @@ def aligned_runs(cell: dict[str, list[ExternalRun]], criterion: Criterion, rules
     if stopped:
         notes.append(
             f"Runs that collapsed and have no later scores: {len(stopped)}. Each counts as diverged, so the worse of "
-            "its first and last scores is carried forward to the end."
+            "its first and last scores is carried forward to the end. If one is still training, compare again later."
         )
     return runs
 
 
-def mismatch_traps(runs: list[Run], baseline: str) -> list[Trap]:
-    traps = []
-    for arm_runs, baseline_runs in pairs(runs, baseline):
-        sides = [[run for run in side if run.score is not None] for side in (arm_runs, baseline_runs)]
-        if not all(sides):
-            continue
-        messages = {}
-        arm_step, baseline_step = (fmean(step for run in side for step in run.scored_steps) for side in sides)
-        if min(arm_step, baseline_step) < COMPLETE_FRACTION * max(arm_step, baseline_step):
-            messages["unequal_steps"] = (
-                f"This arm was scored around step {arm_step:.0f}, but {baseline} around step {baseline_step:.0f}. "
-                "Keep only the rows for steps that both arms have."
-            )
-        if behind := [run for side in (arm_runs, baseline_runs) for run in side if _was_behind(run, side)]:
-            messages["stopped_runs"] = (
-                f"{len(behind)} runs are left out because they stopped early, and each was behind all the finished "
-                f"runs of its arm ({behind[0].variant.arm}, seed {behind[0].seed}, for example). If they were "
-                "stopped for that reason, the remaining runs flatter their arm."
-            )
-        sizes = sorted(abs(run.score) for side in sides for run in side if run.score)
-        if any(low <= 1 < high <= 100 and high > 20 * low for low, high in pairwise(sizes)):
-            messages["mixed_scales"] = (
-                "Some scores are at most 1 and others are much larger. "
-                "Check whether percentages are mixed with fractions."
-            )
-        traps += [
-            Trap(kind=kind, arm=arm_runs[0].variant.arm, cell=arm_runs[0].variant.cell, message=messages[kind])
-            for kind in messages
-        ]
-    return traps
+def has_fallen(result: ExternalRun, sign: int) -> bool:
+    """Whether the run ends in a collapse. One that is known to be running may only be in a dip."""
+    if result.running or not result.series:
+        return False
+    return result.blew_up or bool(fall_in(dict(sorted(result.series.items())), [max(result.series)], sign))
 
 
-def _was_behind(run: Run, arm_runs: list[Run]) -> bool:
-    """Whether an unfinished run's last score was worse than that of every finished run at the same step."""
-    if run.ended:
-        return False
-    metric, sign = run.criterion.metric, run.criterion.sign
-    steps, values = run.metrics.points(metric)
-    finished = [other.metrics.points(metric) for other in arm_runs if other.outcome.status == "finished"]
-    if len(steps) < 2 or not finished:
-        return False
-    return all(sign * values[-1] < sign * np.interp(steps[-1], *curve) for curve in finished)
+def metrics_of(steps: NDArray[np.int64], columns: dict[str, NDArray[np.float64]], last_step: float) -> Metrics:
+    """The values up to `last_step`. The arrays are shared, not copied."""
+    metrics, count = Metrics({}), np.searchsorted(steps, last_step, side="right")
+    metrics.steps, metrics.columns = steps[:count], {name: column[:count] for name, column in columns.items()}
+    return metrics

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from typing import Any
 
-from ablate.analysis.alignment import ExternalRun, aligned_runs, mismatch_traps
+from ablate.analysis.alignment import ExternalRun, aligned_runs
 from ablate.analysis.findings import Findings, conclude
-from ablate.analysis.runs import Rules, by_arm, pairs
+from ablate.analysis.mechanisms import mechanisms
+from ablate.analysis.mismatches import mismatch_traps, score_traps
+from ablate.analysis.runs import Rules, Run, by_arm, pairs
 from ablate.analysis.table_file import number_reader
 from ablate.errors import InputError, Origin, unknown
-from ablate.records.manifest import Criterion, Manifest, cell_label, few_seeds, label_in
+from ablate.records.manifest import Criterion, Manifest, Trap, cell_label, few_seeds, label_in
 from ablate.tables.table import SUMMARY_LABEL, clean, folded
 from ablate.tables.text import Row
 
@@ -99,7 +102,7 @@ def from_mlflow(runs: list[dict[str, Any]], columns: Columns) -> tuple[list[Exte
         ]
         series = dict(zip(run["history"], map(number_reader([], columns.score, "."), points), strict=True))
         cell = {key.removeprefix("cell."): level for key, level in zip(cells, levels, strict=True)}
-        result = ExternalRun(name, cell, as_seed(label), series, row.place, run["finished"])
+        result = ExternalRun(name, cell, as_seed(label), series, row.place, run["finished"], run["running"])
         if (first_result := results.setdefault((name, result.seed, *levels), result)) is not result:
             raise InputError(
                 f"{name}, seed {label} already appears as {first_result.place}. Use --cell to name a parameter that "
@@ -122,10 +125,46 @@ def judge(
     **metadata: str,
 ) -> Findings:
     """Compute the verdicts. `metadata` holds the report's name, question and command."""
-    arms = list(dict.fromkeys(result.arm for result in results))
+    baseline = named_arm(baseline, list(dict.fromkeys(result.arm for result in results)))
+    runs = _runs(results, baseline, criterion, notes, spread)
+    traps = score_traps(runs, baseline, "Keep only the rows for steps that both arms have.") + _misspelt_arms(results)
+    return _findings(runs, baseline, notes, traps, metadata)
+
+
+def judge_logs(
+    results: list[ExternalRun],
+    baseline: str,
+    criterion: Criterion,
+    notes: list[str],
+    traps: list[Trap],
+    spread: float | None = None,
+    **metadata: str,
+) -> Findings:
+    """Like `judge`, for runs that have training metrics too."""
+    runs = _runs(results, baseline, criterion, notes, spread)
+    left_out = [run for run in runs if not run.ended and criterion.metric in run.metrics.columns]
+    notes += [f"{run.id} is left out. {run.outcome.reason}" for run in left_out]
+    end = min((run.schedule[-1] for run in runs if run.outcome.status == "finished"), default=0)
+    traps = mismatch_traps(runs, baseline, f"To compare them at the same steps, pass --until {end}.") + traps
+    findings = _findings(runs, baseline, notes, traps, metadata)
+    return replace(
+        findings,
+        mechanisms=mechanisms(findings.manifest, runs, findings.changes),
+        # These are device-hours, and a log does not say how many devices there were.
+        comparisons=[each.model_copy(update={"hours_per_seed": None}) for each in findings.comparisons],
+    )
+
+
+def named_arm(baseline: str, arms: list[str]) -> str:
     baseline = next((arm for arm in arms if arm.casefold() == clean(baseline).casefold()), baseline)
     if baseline not in arms:
         raise InputError(unknown("arm", baseline, arms), Origin("--baseline"))
+    return baseline
+
+
+def _runs(
+    results: list[ExternalRun], baseline: str, criterion: Criterion, notes: list[str], spread: float | None
+) -> list[Run]:
     grouped: dict[str, dict[str, list[ExternalRun]]] = {}
     for result in results:
         grouped.setdefault(cell_label(result.cell), {baseline: []}).setdefault(result.arm, []).append(result)
@@ -138,11 +177,18 @@ def judge(
         if criterion.paired:
             _check_pairs(cell, baseline)
         runs += aligned_runs(cell, criterion, Rules(spread=spread), notes)
+    return runs
+
+
+def _findings(
+    runs: list[Run], baseline: str, notes: list[str], traps: list[Trap], metadata: dict[str, str]
+) -> Findings:
+    criterion, spread = runs[0].criterion, runs[0].rules.spread
     variants = [arm_runs[0].variant for cell in by_arm(runs) for arm_runs in cell.values()]
     seed_count = min(len(variant.run_ids) for variant in variants)
     fields = {"profile": "", "criterion": criterion, "baseline": baseline, "variants": variants, "notes": notes}
     has_spread = bool(spread) or all(max(map(len, pair)) > 2 for pair in pairs(runs, baseline))
-    traps = few_seeds(seed_count, has_spread=has_spread) + mismatch_traps(runs, baseline)
+    traps = few_seeds(seed_count, has_spread=has_spread) + traps
     fields |= {"seeds": list(range(seed_count)), "traps": traps, "spread": spread}
     return conclude(Manifest.model_validate(metadata | fields), runs)
 
@@ -159,6 +205,31 @@ def _check_seeds(results: list[ExternalRun], column: str) -> None:
             SUMMARY_LABEL.fullmatch(result.seed) or SEED_STATISTIC.fullmatch(result.seed) or 2 * numbered > len(results)
         ):
             raise InputError(f"{column} is {result.seed!r}. If this is a summary row, remove it.", result.place)
+
+
+def _misspelt_arms(results: list[ExternalRun]) -> list[Trap]:
+    """A typing error in one row makes an arm of one run, with a seed that the arm with the right name lacks."""
+    arms: dict[str, set[tuple[str, int | str]]] = {}
+    for result in results:
+        arms.setdefault(result.arm, set()).add((cell_label(result.cell), result.seed))
+    traps = []
+    for result in (result for result in results if len(arms[result.arm]) == 1):
+        candidates = [
+            arm
+            for arm, runs in arms.items()
+            if len(runs) > 1 and runs.isdisjoint(arms[result.arm]) and _numbers_in(arm) == _numbers_in(result.arm)
+        ]
+        for name in get_close_matches(result.arm, candidates, n=1, cutoff=0.75):
+            message = (
+                f"This arm has one run ({result.place}), with a seed that {name} lacks. If the name is a typing error "
+                f"for {name}, correct it."
+            )
+            traps.append(Trap(kind="misspelt_arm", arm=result.arm, cell=result.cell, message=message))
+    return traps
+
+
+def _numbers_in(name: str) -> list[str]:
+    return re.findall(r"\d+", name)
 
 
 def _summary_notes(results: list[ExternalRun], column: str) -> list[str]:

@@ -67,11 +67,11 @@ def mechanisms(manifest: Manifest, runs: list[Run], subjects: list[Change]) -> l
 
 def _metrics(manifest: Manifest, runs: list[Run]) -> list[str]:
     recorded = {name for run in runs for name in run.metrics.columns}
-    largest_k = max((int(name.removeprefix(PASS_AT)) for name in recorded if name.startswith(PASS_AT)), default=1)
+    ks = (name.removeprefix(PASS_AT) for name in recorded if name.startswith(PASS_AT))
+    largest_k = max(map(int, filter(str.isdecimal, ks)), default=1)
     standard = [name for name in (*STANDARD, *[f"{PASS_AT}{largest_k}"] * (largest_k > 1)) if name in recorded]
-    own = sorted(
-        name for name in recorded - {*STANDARD, *metrics.TRAINING, "time/eval"} if not name.startswith(BUILT_IN)
-    )
+    known = {*STANDARD, *metrics.TRAINING, "time/eval", metrics.CLIPPED_EITHER_WAY, metrics.TOKENS_WITH_PROMPTS}
+    own = sorted(name for name in recorded - known if not name.startswith(BUILT_IN))
     return [name for name in (*standard, *own[:MAX_OWN_METRICS]) if name != manifest.criterion.metric]
 
 

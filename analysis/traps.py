@@ -160,6 +160,8 @@ def _grader_errors(runs: list[Run]) -> TrapMessages:
         tokens, lengths = (run.metrics.series(metric) for metric in ("tokens/generated", "response/length"))
         return (tokens[step] / lengths[step] for step in tokens.keys() & lengths.keys())
 
+    if not any("grader" in name for run in runs for name in run.metrics.columns):
+        return
     config = runs[0].variant.config
     batch = config.get("rollout.prompts", 1) * config.get("rollout.group_size", 1)
     responses = mean_of(mean_of(sampled(run)) for run in runs) or batch
@@ -218,7 +220,7 @@ def _ceiling_or_no_learning(runs: list[Run]) -> TrapMessages:
         yield (
             "no_learning",
             f"The baseline gained only {gains.mean():+.3f} in {metric}, so an arm can match it without learning. "
-            "Train for longer, raise train.lr, or use easier data.",
+            "Train for longer, raise the learning rate, or use easier data.",
         )
 
 
@@ -226,8 +228,8 @@ def _unequal_tokens(comparison: Comparison) -> TrapMessages:
     if not (equal_tokens := comparison.equal_tokens):
         return
     advice = (
-        "The more expensive arm was never evaluated within the cheaper arm's token budget. Lower eval.every to "
-        "compare them at equal tokens."
+        "The more expensive arm was never evaluated within the cheaper arm's token budget. Evaluate more often "
+        "(`eval.every` in a sweep) to compare them at equal tokens."
     )
     if equal_tokens.effect is not None:
         interval = (
@@ -237,7 +239,10 @@ def _unequal_tokens(comparison: Comparison) -> TrapMessages:
         advice += f"the effect is {equal_tokens.effect:+.3f}{interval}. If sampling is your main cost, use that figure."
     yield (
         "unequal_tokens",
-        (f"This arm generated {equal_tokens.ratio:.2f} times as many tokens as {comparison.baseline}. {advice}"),
+        (
+            f"This arm generated {equal_tokens.ratio:.2f} times as many tokens as {comparison.baseline}"
+            f"{equal_tokens.qualifier}. {advice}"
+        ),
     )
 
 

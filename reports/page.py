@@ -7,6 +7,7 @@ from typing import Any, get_args
 from urllib.parse import quote
 
 from ablate.analysis.curves import Axis, band
+from ablate.analysis.equal_tokens import GENERATED, token_metric
 from ablate.analysis.findings import Findings
 from ablate.analysis.runs import Run, by_arm, by_cell
 from ablate.analysis.verdicts import Comparison, MainEffect
@@ -23,6 +24,7 @@ DIAGNOSTICS = {
     "reward/raw": "Training reward",
     "policy/entropy": "Entropy (nats per token)",
     "clip/upper": "Fraction clipped at the upper bound",
+    "clip/either": "Fraction clipped at either bound",
     "response/length": "Response length (tokens)",
     "reward/raw_std": "Standard deviation of the reward",
     "update/grad_norm": "Gradient norm",
@@ -111,11 +113,11 @@ def _seed_curves(findings: Findings, title: str, pens: dict[str, Pen]) -> dict[s
 
 
 def _curves(findings: Findings, metric: str, title: str, axis: Axis, pens: dict[str, Pen]) -> dict[str, Picture]:
-    cells = {}
+    cells, tokens = {}, token_metric(findings.runs)
     for arms in _groups(findings):
-        if bands := {arm: arm_band for arm, runs in arms.items() if (arm_band := band(runs, metric, axis))}:
+        if bands := {arm: arm_band for arm, runs in arms.items() if (arm_band := band(runs, metric, axis, tokens))}:
             cells[cell_label(next(iter(arms.values()))[0].variant.cell)] = bands
-    return figures.curves(cells, title, axis, pens)
+    return figures.curves(cells, title, axis, pens, with_prompts=tokens != GENERATED)
 
 
 def _diagnostics(findings: Findings, pens: dict[str, Pen]) -> dict[str, list[Picture]]:

@@ -147,6 +147,7 @@ def _trick_activity(runs: list[Run]) -> dict[str, str]:
         "How often each trick took effect": "\n".join(f"{trick} {share}" for trick, share in shares.items() if share),
         "Tokens clipped (upper)": _percent(over_steps(runs, "clip/upper")),
         "Tokens clipped (lower)": _percent(over_steps(runs, "clip/lower")),
+        "Tokens clipped (either bound)": _percent(over_steps(runs, "clip/either")),
         "Responses truncated": _percent(over_steps(runs, "response/truncated")),
         **{f"{name} norm": NumberText("" if norm is None else f"{norm:.3g}") for name, norm in norms.items()},
     }

@@ -1,5 +1,8 @@
 """The flags of `ablate compare`."""
 
+import os
+import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -11,11 +14,18 @@ from ablate.errors import InputError
 
 
 def compare(
-    context: typer.Context,
-    file: Annotated[
-        Path | None, typer.Argument(help="A CSV, JSON, JSONL or Parquet file with one row per score.")
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[FILE] [ARM=GLOB...]",
+            help="Each arm's logs, as in grpo='logs/grpo-*'. After a W&B export, the globs match its runs' names. "
+            "A file alone is a table (CSV, JSON, JSONL or Parquet) with one row per score.",
+        ),
     ] = None,
-    baseline: Annotated[str, typer.Option(metavar="ARM", help="The arm that the others are compared with.")] = "",
+    baseline: Annotated[
+        str | None,
+        typer.Option(metavar="ARM", help="The arm that the others are compared with. For logs, the first by default."),
+    ] = None,
     mlflow: Annotated[
         str | None, typer.Option(metavar="EXPERIMENT", help="Read this MLflow experiment instead of a file.")
     ] = None,
@@ -26,8 +36,10 @@ def compare(
         str, typer.Option(metavar="COLUMN", help="The column, or MLflow parameter, that holds the seed.")
     ] = "seed",
     score: Annotated[
-        str, typer.Option(metavar="COLUMN", help="The column, or MLflow metric, that holds the score.")
-    ] = "score",
+        str | None,
+        typer.Option(metavar="KEY", help="The metric or column to compare. Leave it out to list a log's likely ones."),
+    ] = None,
+    until: Annotated[int | None, typer.Option(metavar="STEP", help="Read logs only up to this step.")] = None,
     step: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The column that holds the training step. Detected by default.")
     ] = None,
@@ -55,20 +67,45 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Compute verdicts and a report for runs from any trainer."""
-    if not (source := file or mlflow) or (file and mlflow):
-        raise InputError("pass either a file or --mlflow, but not both.")
-    from ablate.analysis.external_runs import Columns
+    file, arms = _file_and_arms(sources or [])
     from ablate.cli import comparison
+    from ablate.comparing import Request, answer
 
-    if file and comparison.holds_claims(file):
-        comparison.check_claims_again(context, file, name, out, as_json=as_json)
-        return
-    if not baseline:
-        raise InputError("--baseline is required. It names the arm that the others are compared with.")
-    columns = Columns(arm, seed, score, step, cell, decimal)
-    criterion_fields = {"margin": margin, "goal": goal, "paired": paired, "score_last": score_last}
-    run_and_print(
-        lambda: [comparison.compare(source, baseline, columns, name, question, out, spread, **criterion_fields)],
-        out,
-        as_json=as_json,
+    request = Request(
+        file,
+        arms,
+        mlflow=mlflow,
+        score=score,
+        baseline=baseline,
+        arm=arm,
+        seed=seed,
+        step=step,
+        cell=cell,
+        decimal=decimal,
+        until=until,
+        margin=margin,
+        spread=spread,
+        goal=goal,
+        paired=paired,
+        score_last=score_last,
+        name=name,
+        question=question,
+        out=out,
     )
+    if file and not arms and comparison.holds_claims(file):
+        comparison.check_claims_again(file, request, as_json=as_json)
+    else:
+        run_and_print(lambda: [answer(request, shlex.join(["ablate", *sys.argv[1:]]))], out, as_json=as_json)
+
+
+def _file_and_arms(sources: list[str]) -> tuple[Path | None, dict[str, list[str]]]:
+    has_file = bool(sources) and ("=" not in sources[0] or os.path.exists(sources[0]))
+    arms: dict[str, list[str]] = {}
+    for source in sources[has_file:]:
+        arm, equals, pattern = source.partition("=")
+        if not equals:
+            raise InputError(
+                f"{source} belongs to no arm. Name each arm and quote its glob: grpo='logs/grpo-*' dapo='logs/dapo-*'."
+            )
+        arms.setdefault(arm, []).append(pattern)
+    return Path(sources[0]) if has_file else None, arms

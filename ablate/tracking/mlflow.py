@@ -188,6 +188,7 @@ def read_experiment(out: Path, name: str, metric: str) -> list[dict[str, Any]]:
             {
                 "name": f"{run.info.run_name} ({run.info.run_id})",
                 "finished": run.info.status == "FINISHED",
+                "running": run.info.status in ("RUNNING", "SCHEDULED"),
                 "fields": run.data.tags | run.data.params,
                 "history": {
                     point.step: point.value  # If a resume logged a step again, keep the last value.

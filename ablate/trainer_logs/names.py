@@ -84,6 +84,8 @@ def in_our_names(log: Log) -> dict[str, Series]:
             step: share if longest.get(step, limit) == limit else 0.0
             for step, share in metrics["response/truncated"].items()
         }
+    if "time/step" in metrics and not _running_total(metrics["time/step"]):
+        del metrics["time/step"]  # The times of some of the steps would add up to too little.
     if "time/step" in metrics and "time/eval" in metrics:
         metrics["time/step"] = _without_evaluation(metrics["time/step"], metrics["time/eval"])
     return metrics if discards_responses(log) else metrics | _verl_tokens(log)

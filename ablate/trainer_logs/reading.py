@@ -62,13 +62,13 @@ def _read_folder(folder: Path, keep: Keep | None) -> Log:
     if state := trl.latest_state(folder):
         return trl.read_state(state, keep)
     writers: dict[Path, list[Path]] = {}
-    for path in sorted(filter(is_event_file, folder.rglob("*tfevents*")), key=_natural_order):
+    for path in sorted(filter(is_event_file, folder.rglob("*tfevents*")), key=natural_order):
         writers.setdefault(path.parent, []).append(path)
     parts = [read_events(paths, parent, keep) for parent, paths in writers.items()]
     for suffixes in SUFFIXES:
         if any(part.last_step for part in parts):
             break
-        for path in sorted(folder.iterdir(), key=_natural_order):
+        for path in sorted(folder.iterdir(), key=natural_order):
             if path.suffix.lower() in suffixes and path.is_file():
                 with suppress(NoMetricsError):
                     parts += _read_file(path, keep)
@@ -106,5 +106,5 @@ def _first_trained_step(log: Log) -> int:
     return min((step for series in log.series.values() for step in series if step), default=0)
 
 
-def _natural_order(path: Path) -> list[str]:
+def natural_order(path: Path | str) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))]

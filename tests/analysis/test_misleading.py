@@ -180,3 +180,30 @@ def test_claims_over_cells_and_main_effects_use_a_stated_spread_and_name_it(tmp_
     page = (tmp_path / "sweep" / "report.html").read_text()
     assert "supported, assuming a standard deviation" in page
     assert "kind=base helps, assuming a standard deviation" in page
+
+
+@pytest.mark.parametrize(("mlflow_status", "status"), [("RUNNING", "pending"), ("KILLED", "diverged")])
+def test_a_dip_is_a_collapse_only_if_the_mlflow_run_has_stopped(tmp_path, monkeypatch, mlflow_status, status):
+    from mlflow import MlflowClient
+    from mlflow.entities import Metric
+
+    from ablate.comparing import compare
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    client = MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+    experiment = client.create_experiment("mine", str(tmp_path))
+    for seed, arm in enumerate(["base", "base", "trick", "trick", "trick"]):
+        run_id = client.create_run(experiment, seed, {"arm": arm, "seed": str(seed)}).info.run_id
+        curve = [0.2, 0.5, 0.1] if seed == 4 else [0.2, 0.5, 0.55, 0.6, 0.6 + seed / 100]
+        client.log_batch(run_id, [Metric("score", score, 0, step) for step, score in enumerate(curve)])
+        client.update_run(run_id, mlflow_status if seed == 4 else "FINISHED")
+    result = compare(mlflow="mine", baseline="base", out=tmp_path)
+    assert result.runs["status"].to_list() == ["finished"] * 4 + [status]
+
+
+def test_a_typing_error_in_one_rows_arm_is_a_trap(tmp_path):
+    def traps(name, seed):
+        rows = [f"{arm},{n},{BASE[n]}" for arm in ("base", "clip_28") for n in range(3)]
+        return kinds(compared(write(tmp_path / "a.csv", "\n".join(["arm,seed,score", *rows, f"{name},{seed},0.5"]))))
+
+    assert (traps("cilp_28", 3), traps("cilp_28", 0), traps("clip_24", 3)) == (["misspelt_arm"], [], [])

@@ -197,3 +197,12 @@ def test_the_fault_rate_is_over_all_sampled_responses(tmp_path, batches, is_trap
         tmp_path, "seeds: 1\narms: {a: {}}", lambda *_: step, "rollout.prompts=16", "rollout.group_size=8"
     )
     assert ("grader_errors" in [trap.kind for trap in findings.traps]) == is_trapped
+
+
+def test_equal_tokens_leaves_out_the_steps_before_a_branch(tmp_path):
+    def metrics(variant, seed, step):
+        own_steps = max(step - 2, 0) * (variant.arm == "centred")
+        return {"eval/accuracy": step / 10 + own_steps / 5 + seed / 99, "tokens/total": 100 * step + 30 * own_steps}
+
+    equal = made_up(tmp_path, "branch_at: 2\n" + SWEEP + TWO_ARMS, metrics).comparisons[0].equal_tokens
+    assert (equal.ratio, equal.tokens, equal.effect) == pytest.approx((1.3, 330, 0.5 - 0.33))

@@ -1,0 +1,140 @@
+"""Builds runs from other trainers' logs, with notes and traps on what the logs leave uncertain."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import median_high
+
+from ablate.analysis.alignment import ExternalRun, has_fallen, metrics_of
+from ablate.analysis.external_runs import as_seed
+from ablate.analysis.mismatches import COMPLETE_FRACTION
+from ablate.errors import Origin
+from ablate.records.manifest import Criterion, Trap
+from ablate.trainer_logs.arms import seed_labels, stated_seed
+from ablate.trainer_logs.digests import Digest
+from ablate.trainer_logs.log import Log
+from ablate.trainer_logs.names import SAME_AS
+
+MAX_NAMED = 3
+
+
+@dataclass(frozen=True)
+class LoggedRuns:
+    results: list[ExternalRun]
+    notes: list[str]
+    traps: list[Trap]
+
+
+def from_logs(arms: dict[str, list[Digest]], criterion: Criterion, until: int | None) -> LoggedRuns:
+    """`until` is the last step that counts."""
+    logs = [digest.log for digests in arms.values() for digest in digests]
+    notes, traps = _notes(logs, criterion.metric), list(_traps(arms, criterion))
+    if until is None and (short := [log for log in logs if _is_short(log)]):
+        results = _results(arms, criterion, None)
+        until = _step_of_slowest_arm(results, {log.name for log in short}, criterion.sign)
+        if until is not None:
+            message = (
+                f"{len(short)} of {len(logs)} runs have not reached their planned steps ({short[0].name} is at step "
+                f"{short[0].last_step} of {short[0].planned_steps}), so all arms are compared up to step {until}. "
+                "Looking again until a verdict appears raises the false positive rate above 5%."
+            )
+            traps.insert(0, Trap(kind="unfinished_runs", arm="", cell={}, message=message))
+    return LoggedRuns(_results(arms, criterion, until), notes, traps)
+
+
+def _results(arms: dict[str, list[Digest]], criterion: Criterion, until: int | None) -> list[ExternalRun]:
+    metric, results = criterion.metric, []
+    is_trained = any(step for digests in arms.values() for each in digests for step in each.log.series.get(metric, ()))
+    for arm, digests in arms.items():
+        for seed, digest in zip(_seeds([each.log.name for each in digests]), digests, strict=True):
+            log = digest.log
+            last_step = log.last_step if until is None else min(until, log.last_step)
+            series = {step: score for step, score in log.series.get(metric, {}).items() if step <= last_step}
+            non_finite = log.ends_non_finite if last_step == log.last_step else frozenset()
+            results.append(
+                ExternalRun(
+                    arm,
+                    {},
+                    seed,
+                    series,
+                    Origin(log.name),
+                    finished=metric not in non_finite and (any(series) or not is_trained),
+                    blew_up=not non_finite.isdisjoint((metric, *SAME_AS["update/grad_norm"])),
+                    metrics=metrics_of(digest.steps, digest.columns, last_step),
+                )
+            )
+    return results
+
+
+def _seeds(names: list[str]) -> list[int | str]:
+    """Tests look runs up by seed, so two runs must never share one, as `1` and `01` would."""
+    choices: list[list[int | str]] = [list(map(as_seed, seed_labels(names))), list(names)]
+    fallback: list[int | str] = [f"{name} ({number})" for number, name in enumerate(names, 1)]
+    return next((seeds for seeds in choices if len(set(seeds)) == len(names)), fallback)
+
+
+def _is_short(log: Log) -> bool:
+    return log.last_step < COMPLETE_FRACTION * (log.planned_steps or 0)
+
+
+def _step_of_slowest_arm(results: list[ExternalRun], short: set[str], sign: int) -> int | None:
+    """Where to compare, if most of some arm's runs are short of their plan. A collapse does not move the comparison."""
+    arms: dict[str, list[ExternalRun]] = {}
+    for result in results:
+        if any(result.series) and not (result.place.source in short and has_fallen(result, sign)):
+            arms.setdefault(result.arm, []).append(result)
+    return min(
+        (
+            median_high(max(run.series) for run in runs)
+            for runs in arms.values()
+            if 2 * sum(run.place.source in short for run in runs) > len(runs)
+        ),
+        default=None,
+    )
+
+
+def _notes(logs: list[Log], metric: str) -> list[str]:
+    kinds = Counter(log.kind for log in logs)
+    notes = [f"Read as {', and '.join(f'{kind} ({count})' for kind, count in kinds.items())}."]
+    names_by_note: dict[str, list[str]] = {}
+    for log in logs:
+        own = [*log.notes, *[f"It has no {metric}, so it is left out."] * (metric not in log.series)]
+        if (mode := log.settings.get("loss_agg_mode", "token-mean")) != "token-mean":
+            own.append(f"With loss_agg_mode={mode}, verl's entropy and KL are not means over tokens, and are left out.")
+        for note in own:
+            names_by_note.setdefault(note, []).append(log.name)
+    for note, names in names_by_note.items():
+        notes.append(
+            f"{', '.join(names) if len(names) <= MAX_NAMED else f'{names[0]} and {len(names) - 1} more'}: {note}"
+        )
+    return notes
+
+
+def _traps(arms: dict[str, list[Digest]], criterion: Criterion) -> Iterator[Trap]:
+    def trap(kind: str, arm: str, message: str) -> Trap:
+        return Trap(kind=kind, arm=arm, cell={}, message=message)
+
+    if criterion.goal == "max" and "loss" in criterion.metric.lower():
+        yield trap("wrong_goal", "", f"Higher {criterion.metric} counts as better. If lower is, pass --goal min.")
+    if len({each.log.settings.get("epochs_per_line") for digests in arms.values() for each in digests}) > 1:
+        message = (
+            "TRL's printed lines have no step, and these logs do not all print at the same interval, so their steps "
+            "may not match. Compare the runs' trainer_state.json files instead."
+        )
+        yield trap("unequal_steps", "", message)
+    for arm, digests in arms.items():
+        if any(each.discards_responses for each in digests):
+            message = (
+                "This arm generated responses that it did not train on, and its logs do not count their tokens. At "
+                "equal steps it used more sampling than its curves show, and it cannot be compared at equal tokens."
+            )
+            yield trap("uncounted_tokens", arm, message)
+        names: dict[str | None, list[str]] = {}
+        for each in digests:
+            names.setdefault(stated_seed(each.log.name), []).append(each.log.name)
+        if repeats := [group for seed, group in names.items() if seed and len(group) > 1]:
+            message = (
+                f"{repeats[0][0]} and {repeats[0][1]} are named after the same seed, but count as independent runs. "
+                "If one continues the other, put both in one folder and match that."
+            )
+            yield trap("repeated_seed", arm, message)

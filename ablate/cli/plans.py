@@ -1,6 +1,5 @@
 """Prints the output of `ablate plan`."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +12,7 @@ from ablate.planning.plan import Plan
 from ablate.planning.power import PowerEstimate, estimate_power, measured_spreads
 from ablate.records.manifest import Manifest, cell_label, load_manifest, sweep_names
 from ablate.records.run_folder import RESULTS
-from ablate.spec.yaml_nodes import load_file
+from ablate.spec.stored import stored_sweep
 
 if TYPE_CHECKING:
     from ablate.planning.design_costs import DesignCosts
@@ -23,10 +22,7 @@ def stored_sweeps(sweep: str | None, out: Path) -> list[Manifest]:
     """Return the stored manifest of the sweep with this name or file, or of every sweep if `sweep` is None."""
     if sweep is None:
         return [load_manifest(out, name) for name in sweep_names(out)]
-    if sweep not in sweep_names(out) and os.path.isfile(sweep):
-        name = load_file(Path(sweep)).mapping().get("name")
-        sweep = name.text().strip() if name else Path(sweep).stem
-    return [load_manifest(out, sweep)]
+    return [stored_sweep(sweep, out)]
 
 
 def print_plan(plan: Plan, estimate: Costs, out: Path, *, as_json: bool) -> None:

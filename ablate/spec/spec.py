@@ -1,7 +1,7 @@
 """Loads a sweep file, together with its profile and the command-line overrides."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -19,6 +19,7 @@ from ablate.spec.designs import BASELINE, Arm, Design, Designer
 from ablate.spec.merge import stack
 from ablate.spec.paths import existing_file
 from ablate.spec.profile import ALL, SHIPPED, Profile, find_file, load_profile
+from ablate.spec.python_values import load_python, python_command
 from ablate.spec.seeding import MAX_RUNS, Seeding, check_arms, read_seeding
 from ablate.spec.settings import TRICK, Layer
 from ablate.spec.space import Space, read_space
@@ -96,12 +97,13 @@ class Spec:
 
 
 def load_spec(
-    spec: str, overrides: Sequence[str] = (), profile: str | None = None, seeds: int | Sequence[int] | None = None
+    spec: str | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    profile: str | None = None,
+    seeds: int | Sequence[int] | None = None,
 ) -> Spec:
-    path = find_file("sweep", spec, SHIPPED, Path(), None)
-    if path.suffix.lower() in (".parquet", ".jsonl", ".csv"):
-        raise InputError(f"{path} is data, not a sweep. `ablate init --data {shlex.quote(spec)}` writes one for it.")
-    file_entries = load_file(path).mapping(SPEC_KEYS)
+    path, root = _read(spec)
+    file_entries = root.mapping(SPEC_KEYS)
     entries = {key: Node(None, Origin(str(path), key=key)) for key in SPEC_KEYS} | file_entries
     if profile is not None:
         loaded_profile = load_profile(profile, Path(), Origin("--profile"))
@@ -152,7 +154,11 @@ def load_spec(
     )
     search_node = next((entries[key] for key in ("search", "tune") if key in file_entries), None)
     settings = [*overrides, *(["--profile", profile] if profile else [])]
-    seeds_flag = [] if seeds is None else ["--seeds", str(entries["seeds"].to_python())]
+    seeds = None if seeds is None else entries["seeds"].to_python()
+    if isinstance(spec, str):
+        command = shlex.join(["ablate", "run", spec, *settings, *([] if seeds is None else ["--seeds", str(seeds)])])
+    else:
+        command = python_command(root, overrides, profile=profile, seeds=seeds)
     return Spec(
         name=_name(entries["name"], path),
         question=_text(entries["question"], ""),
@@ -174,9 +180,19 @@ def load_spec(
         overrides=override_layer,
         entries=entries,
         folder=path.parent,
-        command=shlex.join(["ablate", "run", spec, *settings, *seeds_flag]),
+        command=command,
         arguments=shlex.join(settings),
     )
+
+
+def _read(spec: str | Mapping[str, Any]) -> tuple[Path, Node]:
+    """A dict counts as a file called `sweep` in the working folder."""
+    if not isinstance(spec, str):
+        return Path("sweep"), load_python(spec, Origin("sweep"))
+    path = find_file("sweep", spec, SHIPPED, Path(), None)
+    if path.suffix.lower() in (".parquet", ".jsonl", ".csv"):
+        raise InputError(f"{path} is data, not a sweep. `ablate init --data {shlex.quote(spec)}` writes one for it.")
+    return path, load_file(path)
 
 
 def _add_arms(designer: Designer, entries: dict[str, Node]) -> str:

@@ -177,6 +177,19 @@ def store_run(out, run_id, metrics_by_step, status="finished", torch_version="2.
     return folder
 
 
+def store_command_run(out, run_id):
+    """The folder of a run of the user's own trainer that has logged nothing yet."""
+    folder = store_run(out, run_id, {}, "pending")
+    folder.write("config", {"id": run_id, "config": {"command": {"run": ["train"]}, "seed": 0}})
+    return folder
+
+
+def rewrite_metrics(folder, metrics_by_step):
+    (folder.path / "metrics.jsonl").unlink(missing_ok=True)
+    for step, metrics in metrics_by_step.items():
+        folder.record_step(step, metrics)
+
+
 def wait_for(condition, seconds=300, pause=0.1):
     """The limit only ends a test that would hang. It is not a measure of speed."""
     deadline = time.monotonic() + seconds

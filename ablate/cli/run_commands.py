@@ -65,15 +65,18 @@ def clean(
 
 
 def ui(
+    sweep: Annotated[
+        str | None, typer.Argument(help="The sweep to open. By default, the one that was run last.")
+    ] = None,
     out: Out = DEFAULT_OUT,
     port: Annotated[
         int, typer.Option(min=1, max=65535, metavar="N", help="The port to listen on, at 127.0.0.1.")
     ] = 5000,
 ) -> None:
-    """Serve the MLflow UI for the stored runs."""
+    """Serve the MLflow UI, which opens on a sweep's table of runs."""
     from ablate.cli.ui import serve
 
-    serve(out, port)
+    serve(out, sweep, port)
 
 
 COMMANDS = (status, logs, clean, ui)

@@ -21,7 +21,7 @@ from ablate.records.manifest import Manifest
 from ablate.records.run_folder import RESULTS, RunFolder
 from ablate.records.screens import SCREENS
 from ablate.terminal import tell
-from ablate.tracking.mirror import mlflow_enabled
+from ablate.tracking.mirror import enabled_trackers
 
 
 def open_launcher(ray: str | None = None, jobs: int | None = None, meanwhile: Callable[[], object] = tuple) -> Launcher:
@@ -45,7 +45,7 @@ class Executor:
         if max_hours is not None and not max_hours > 0:
             raise InputError(f"must be more than 0, but is {max_hours}.", Origin("--max-hours"))
         check_writable(out, Origin("--out"))
-        mlflow_enabled()  # Raises an error if ABLATE_MLFLOW is invalid.
+        enabled_trackers()  # Raises an error if a switch such as ABLATE_MLFLOW is invalid.
         self._launcher = launcher
         self._out = out
         self.rerun = rerun

@@ -1,1 +1,1 @@
-"""Copies run folders to MLflow."""
+"""Copies run folders to MLflow, TensorBoard and W&B."""

@@ -1,45 +1,30 @@
-"""Copies a sweep's run folders to MLflow from a separate process, and reads MLflow experiments.
+"""Copies a sweep's run folders to MLflow, reads MLflow experiments, and adapts MLflow's web page.
 
 This is the only module that imports MLflow. Tags on each MLflow run record how much of it has been copied, so a later
 pass can catch up after an outage.
 """
 
 import hashlib
-import json
 import os
 import re
-import select
 import socket
-import sys
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow import MlflowClient, entities
+from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
-from ablate import processes
+from ablate.digests import short_hash
 from ablate.errors import InputError, unknown
-from ablate.records import files
-from ablate.records.manifest import (
-    FILE,
-    REPORT_HTML,
-    REPORT_JSON,
-    TRIALS,
-    Variant,
-    cell_label,
-    flatten,
-    run_label,
-    show,
-    stored_manifests,
-)
-from ablate.records.run_folder import RunFolder, Status
-from ablate.tracking.mirror import ARTIFACTS, DATABASE, follow_move, users_tracking_uri
+from ablate.records.manifest import FILE, REPORT_HTML, REPORT_JSON, show, stored_manifests
+from ablate.records.run_folder import Status
+from ablate.tracking.copier import serve
+from ablate.tracking.mlflow_store import ARTIFACTS, DATABASE, START_SCRIPT_VARIABLE, follow_move, users_tracking_uri
+from ablate.tracking.tracker import Copied, Row, Run, Tracker
 
-POLL_SECONDS = 3
-MAX_BATCH_METRICS, MAX_BATCH_PARAMS, MAX_VALUE_LENGTH, MAX_NAME_LENGTH = 1000, 100, 6000, 250
+MAX_BATCH_PARAMS, MAX_VALUE_LENGTH, MAX_NAME_LENGTH = 100, 6000, 250
 MLFLOW_STATUSES: dict[Status, str] = {
     "finished": "FINISHED",
     "diverged": "FINISHED",
@@ -52,21 +37,37 @@ MLFLOW_STATUSES: dict[Status, str] = {
 def mlflow_name(name: str) -> str:
     """Sanitize a name. MLflow allows only word characters and ` ./-`, and the name must be a plain relative path."""
     parts = re.sub(r"[^\w ./-]", "_", name.replace("@", "_at_"))[:MAX_NAME_LENGTH].split("/")
-    return "/".join(part if part.strip(".") else "_" for part in parts)
+    path = re.sub(r"^\.\.", "_.", "/".join(part if part.strip(".") else "_" for part in parts))
+    return path if len(path) <= MAX_NAME_LENGTH else f"{path[: MAX_NAME_LENGTH - 1]}_"
 
 
-class Tracker:
-    def __init__(self, out: Path, sweep: str) -> None:
-        self._out = out
-        self._sweep = sweep
+def distinct_names(groups: Iterable[Iterable[str]]) -> dict[str, str]:
+    """Map names to MLflow's spelling. If several have the same one, the name in the earliest group keeps it."""
+    spellings: dict[str, str] = {}
+    for group in groups:
+        new_names = [name for name in group if name not in spellings]
+        for name in sorted(new_names, key=lambda name: mlflow_name(name) != name):
+            is_taken = mlflow_name(name) in spellings.values()
+            spellings[name] = _hashed_name(name) if is_taken else mlflow_name(name)
+    return spellings
+
+
+def _hashed_name(name: str) -> str:
+    return f"{mlflow_name(name)[: MAX_NAME_LENGTH - 7]}_{short_hash(name)[:6]}"
+
+
+class MlflowTracker(Tracker):
+    name = "mlflow"
+
+    def connect(self) -> None:
         # Other people may log the same sweep to the same server. This id keeps us from changing their runs.
-        self._store = hashlib.sha256(f"{socket.gethostname()}:{out}".encode()).hexdigest()[:16]
-        self._client = MlflowClient(users_tracking_uri() or _local_store(out))
-        if experiment := self._client.get_experiment_by_name(sweep):
+        self._store = hashlib.sha256(f"{socket.gethostname()}:{self.out}".encode()).hexdigest()[:16]
+        self._client = MlflowClient(users_tracking_uri() or _local_store(self.out))
+        if experiment := self._client.get_experiment_by_name(self.sweep):
             self._experiment = experiment.experiment_id
         else:
-            artifacts = None if users_tracking_uri() else (out / ARTIFACTS).as_uri()
-            self._experiment = self._client.create_experiment(sweep, artifacts)
+            artifacts = None if users_tracking_uri() else (self.out / ARTIFACTS).as_uri()
+            self._experiment = self._client.create_experiment(self.sweep, artifacts)
         self._mlflow_runs: dict[str, tuple[str, dict[str, str]]] = {
             run.data.tags.get("ablate.key", ""): (run.info.run_id, run.data.tags)
             for run in _runs_of(self._client, self._experiment)
@@ -75,15 +76,56 @@ class Tracker:
             known = [tags["ablate.store"] for _, tags in self._mlflow_runs.values() if "ablate.store" in tags]
             self._store = known[0] if known else self._store
 
-    def copy_runs(self, heartbeat: Callable[[], None]) -> None:
-        """Read the stored plans again on every call, because a pilot or a search adds runs as it goes."""
-        for manifest in stored_manifests(self._out, self._sweep, TRIALS, FILE):
-            for variant, seed, run_id in manifest.runs():
-                self._copy_run(RunFolder(self._out, run_id), variant, seed)
-                heartbeat()
+    def copied(self, run: Run) -> Copied | None:
+        _, tags = self._mlflow_runs.get(run.key, ("", {}))
+        if "status" not in tags:
+            return None
+        return Copied(tags["status"], int(tags.get("ablate.rows", 0)), tags.get("ablate.digest", ""))
 
-    def copy_report(self) -> None:
-        folder = self._out / self._sweep
+    def start(self, run: Run) -> None:
+        if self.copied(run):  # Free its key. The loop below then marks it as replaced.
+            old_key = f"{run.key}:{self._mlflow_runs[run.key][0]}"
+            self._tag(run.key, {"ablate.key": old_key})
+            self._mlflow_runs[old_key] = self._mlflow_runs.pop(run.key)
+        if run.key not in self._mlflow_runs:
+            self._create(run.key, run.label, run.provenance["started"])
+        names = distinct_names([run.parameters])
+        params = [Param(names[name], _truncate(value)) for name, value in run.parameters.items()]
+        for start in range(0, len(params), MAX_BATCH_PARAMS):
+            self._client.log_batch(self._mlflow_runs[run.key][0], params=params[start : start + MAX_BATCH_PARAMS])
+        identity = {"ablate.run_id": run.id, "ablate.store": self._store, "arm": run.variant.arm}
+        for other_key, (mlflow_id, tags) in self._mlflow_runs.items():
+            if other_key != run.key and identity.items() <= tags.items() and tags.get("status") != "replaced":
+                self._client.set_terminated(mlflow_id, "KILLED")
+                self._tag(other_key, {"status": "replaced"})
+        self._tag(run.key, run.context | identity | {"status": "running"})
+
+    def add_rows(self, run: Run, rows: list[Row], copied: Copied) -> None:
+        """The batch carries the tags that record progress, so that no outage or resume logs a metric twice."""
+        mlflow_id, tags = self._mlflow_runs[run.key]
+        names = distinct_names(run.metric_names)
+        points = [
+            Metric(names[name], value, int(row["time"] * 1000), row["step"])
+            for row in rows
+            for name, value in row["metrics"].items()
+        ]
+        progress = {"ablate.rows": str(copied.rows)} | ({"ablate.digest": copied.digest} if copied.digest else {})
+        self._client.log_batch(mlflow_id, metrics=points, tags=[RunTag(*tag) for tag in progress.items()])
+        tags.update(progress)
+
+    def set_status(self, run: Run) -> None:
+        mlflow_id, tags = self._mlflow_runs[run.key]
+        if run.status == "running":
+            self._client.update_run(mlflow_id, "RUNNING")
+        else:
+            last_record = run.folder.read("status") or (run.rows[-1] if run.rows else {})
+            end_time = last_record.get("time", run.provenance["started"])
+            self._client.set_terminated(mlflow_id, MLFLOW_STATUSES[run.status], int(end_time * 1000))
+        reason = {"reason": run.reason} if run.reason or "reason" in tags else {}
+        self._tag(run.key, {"status": run.status, **reason})
+
+    def add_report(self) -> None:
+        folder = self.out / self.sweep
         digest = hashlib.sha256((folder / REPORT_HTML).read_bytes()).hexdigest()
         key = f"report:{self._store}"
         if key not in self._mlflow_runs:
@@ -93,69 +135,8 @@ class Tracker:
             for name in (REPORT_HTML, REPORT_JSON):
                 self._client.log_artifact(mlflow_id, str(folder / name))
             self._client.set_terminated(mlflow_id)
-            (manifest,) = stored_manifests(self._out, self._sweep, FILE)
+            (manifest,) = stored_manifests(self.out, self.sweep, FILE)
             self._tag(key, {"ablate.report": digest, "mlflow.note.content": manifest.question})
-
-    def _copy_run(self, folder: RunFolder, variant: Variant, seed: int) -> None:
-        provenance = folder.read("provenance")
-        # Read in this order, so that a run that ends meanwhile is not marked as killed or closed without its last
-        # steps.
-        running, outcome = folder.is_running(), folder.outcome()
-        if provenance is None or folder.is_superseded() or folder.void_reason():
-            return
-        label = run_label(variant, seed)
-        key = f"{provenance['attempt']}:{hashlib.sha256(label.encode()).hexdigest()[:16]}"
-        status = "running" if running and outcome.status == "pending" else outcome.status
-        if key not in self._mlflow_runs:
-            self._create(key, label, provenance["started"])
-        mlflow_id, tags = self._mlflow_runs[key]
-        if tags.get("status") == status != "running":
-            return
-        if "status" not in tags:
-            self._log_params_and_tags(key, folder.path.name, variant, seed, provenance)
-        rows = folder.rows("metrics")
-        if folder.read("provenance") != provenance:
-            return  # The run was restarted while we were reading it.
-        self._copy_rows(key, rows)
-        if status == "running" and tags.get("status", status) != status:
-            self._client.update_run(mlflow_id, "RUNNING")
-        if status != "running":
-            end_time = (folder.read("status") or (rows[-1] if rows else {})).get("time", provenance["started"])
-            self._client.set_terminated(mlflow_id, MLFLOW_STATUSES[outcome.status], int(end_time * 1000))
-        reason = {"reason": outcome.reason} if outcome.reason or "reason" in tags else {}
-        self._tag(key, {"status": status, **reason})
-
-    def _copy_rows(self, key: str, rows: list[dict[str, Any]]) -> None:
-        """Tag each batch with the number of rows copied so far, so that no outage or resume logs a metric twice."""
-        mlflow_id, tags = self._mlflow_runs[key]
-        rows_per_batch = max(1, (MAX_BATCH_METRICS - 1) // max((len(row["metrics"]) for row in rows), default=1))
-        for start in range(int(tags.get("ablate.rows", 0)), len(rows), rows_per_batch):
-            points = [
-                Metric(mlflow_name(name), value, int(row["time"] * 1000), row["step"])
-                for row in rows[start : start + rows_per_batch]
-                for name, value in row["metrics"].items()
-            ]
-            copied = str(min(start + rows_per_batch, len(rows)))
-            self._client.log_batch(mlflow_id, metrics=points, tags=[RunTag("ablate.rows", copied)])
-            tags["ablate.rows"] = copied
-
-    def _log_params_and_tags(
-        self, key: str, run_id: str, variant: Variant, seed: int, provenance: dict[str, Any]
-    ) -> None:
-        params = [
-            Param(mlflow_name(name), _truncate(value)) for name, value in {**variant.config, "seed": seed}.items()
-        ]
-        for start in range(0, len(params), MAX_BATCH_PARAMS):
-            self._client.log_batch(self._mlflow_runs[key][0], params=params[start : start + MAX_BATCH_PARAMS])
-        identity = {"ablate.run_id": run_id, "ablate.store": self._store, "arm": variant.arm}
-        for other_key, (mlflow_id, tags) in self._mlflow_runs.items():
-            if other_key != key and identity.items() <= tags.items() and tags.get("status") != "replaced":
-                self._client.set_terminated(mlflow_id, "KILLED")
-                self._tag(other_key, {"status": "replaced"})
-        context = flatten(
-            {"cell": variant.cell, **{part: provenance[part] for part in ("git", "versions", "hardware")}}
-        )
-        self._tag(key, {**identity, "cell": cell_label(variant.cell), "seed": seed, **context})
 
     def _create(self, key: str, name: str, started: float | None) -> None:
         start_time = None if started is None else int(started * 1000)
@@ -180,9 +161,8 @@ def read_experiment(out: Path, name: str, metric: str) -> list[dict[str, Any]]:
         if (experiment := client.get_experiment_by_name(name)) is None:
             raise InputError(unknown("experiment", name, [entry.name for entry in client.search_experiments()]))
         runs = [run for run in _runs_of(client, experiment.experiment_id) if run.data.tags.get("status") != "replaced"]
-        if (key := mlflow_name(metric)) not in (
-            logged := {logged_key for run in runs for logged_key in run.data.metrics}
-        ):
+        logged = {key for run in runs for key in run.data.metrics}
+        if (key := _hashed_name(metric)) not in logged and (key := mlflow_name(metric)) not in logged:
             raise InputError(f"{unknown('metric', metric, logged)} Choose the metric with --score.")
         return [
             {
@@ -204,7 +184,7 @@ def read_experiment(out: Path, name: str, metric: str) -> list[dict[str, Any]]:
         raise InputError(f"MLflow cannot be read: {str(error).splitlines()[0]}") from None
 
 
-def _runs_of(client: MlflowClient, experiment: str) -> Iterator[Run]:
+def _runs_of(client: MlflowClient, experiment: str) -> Iterator[entities.Run]:
     page = client.search_runs([experiment])
     yield from page
     while page.token:
@@ -230,38 +210,22 @@ def _local_store(out: Path) -> str:
     return f"sqlite:///{DATABASE}"
 
 
-def serve(out: Path, sweep: str) -> None:
-    """Copy runs every few seconds until standard input says `finish` or closes, then make one final pass."""
-    replies = processes.claim_stdout()
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # The next pass is the retry.
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
-    tracker, request = None, None
-    lock, process_token = out / ".mlflow.lock", uuid.uuid4().hex
+def web_app() -> Any:
+    """MLflow's own server, with one script added to its page. `mlflow server --app-name ablate` calls this."""
+    from flask import request
+    from mlflow.server import app, fastapi_app
 
-    def heartbeat() -> None:
-        if request:
-            print(file=replies)
+    @app.before_request
+    def index_page() -> str | None:
+        if request.path != "/":
+            return None
+        page = Path(app.static_folder or "", "index.html").read_text(encoding="utf-8")
+        return page.replace("<head>", f"<head><script>{os.environ.get(START_SCRIPT_VARIABLE, '')}</script>", 1)
 
-    while True:
-        error_message = None
-        try:
-            with files.locked(lock):
-                # The tracker's cached state is stale if another process has written since.
-                if tracker is None or lock.read_text() != process_token:
-                    lock.write_text(process_token)
-                    tracker = Tracker(out, sweep)
-                tracker.copy_runs(heartbeat)
-                if request:
-                    tracker.copy_report()
-        except Exception as error:  # No error here loses data, because the run folders hold everything.
-            tracker, error_message = None, f"{type(error).__name__}: {error}"[:300]
-        if request is not None:
-            print(json.dumps(error_message), file=replies)
-            return
-        if select.select([sys.stdin], [], [], POLL_SECONDS)[0]:
-            request = sys.stdin.readline()
+    return fastapi_app.app
 
 
 def main(out: str, sweep: str) -> None:
-    serve(Path(out), sweep)
-    os._exit(0)  # Unloading MLflow is slow, and everything is committed.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # The next pass is the retry.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+    serve(MlflowTracker, out, sweep)

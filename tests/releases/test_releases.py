@@ -24,7 +24,7 @@ from ablate.records.run_folder import RunFolder
 from ablate.spec.spec import load_spec
 from ablate.sweep.search import Searcher
 from ablate.sweep.stages import Stages
-from ablate.tracking.mirror import follow_move
+from ablate.tracking.mlflow_store import follow_move
 from support import ROUNDING_SENSITIVE, cli, numbers, stored_runs, write
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))

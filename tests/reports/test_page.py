@@ -3,13 +3,10 @@
 import csv
 import io
 import json
-import os
 import re
-import shutil
 from xml.etree import ElementTree
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from ablate.api import report
 from ablate.reports.exports import NumberText, ReportTable
@@ -17,15 +14,6 @@ from support import TWO_ARMS, made_up, stored_sweep
 
 HOSTILE = '_<script>document.title="x"</script> $\\frac{$ {{ 7 * 7 }} 学'
 SCORES = [0.5, 0.52, 0.54], [0.7, 0.73, 0.76]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    if not chromium and not os.environ.get("CI"):
-        pytest.skip("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 def visit(browser, file, width=1100):

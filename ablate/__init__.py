@@ -5,21 +5,24 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ablate import slots
-    from ablate.analysis.result import Result
-    from ablate.api import run
+    from ablate.api import load, run
+    from ablate.comparing import compare
     from ablate.errors import InputError
     from ablate.recipe.recipe import Recipe
     from ablate.recipe.registry import compose
+    from ablate.result import Result
 
-__all__ = ["InputError", "Recipe", "Result", "compose", "run", "slots"]
+__all__ = ["InputError", "Recipe", "Result", "compare", "compose", "load", "run", "slots"]
 __version__ = "0.1.0"
 
 # Imported on first use, so that `ablate --help` and the training path pay only for what they need.
 _HOMES = {
     "InputError": "errors",
     "Recipe": "recipe.recipe",
-    "Result": "analysis.result",
+    "Result": "result",
+    "compare": "comparing",
     "compose": "recipe.registry",
+    "load": "api",
     "run": "api",
 }
 

@@ -1,4 +1,4 @@
-"""Plans, runs and reports on sweeps. Both `ablate run` and `ablate.run` use this module."""
+"""Runs sweeps, reports on them and loads their results. Both `ablate run` and `ablate.run` use this module."""
 
 from __future__ import annotations
 
@@ -14,21 +14,23 @@ from typing import TYPE_CHECKING, Any
 from ablate.errors import InputError, Origin
 from ablate.launch.execute import Executor, check_writable, open_launcher
 from ablate.records.manifest import REPORT_HTML, Manifest
+from ablate.spec.python_values import load_python
 from ablate.spec.spec import Spec, load_spec
+from ablate.spec.stored import stored_sweep
 from ablate.sweep.stages import Stages
 from ablate.tracking.mirror import mirrored
 
 if TYPE_CHECKING:
     from ablate.analysis.findings import Findings
-    from ablate.analysis.result import Result
+    from ablate.result import Result
 
 
 def run(
-    spec: str | os.PathLike[str],
+    spec: str | os.PathLike[str] | Mapping[str, Any],
     overrides: Mapping[str, Any] | Sequence[str] = (),
     *,
     profile: str | os.PathLike[str] | None = None,
-    seeds: int | Sequence[int] | None = None,
+    seeds: int | Sequence[int] | Mapping[str, Any] | None = None,
     out: str | os.PathLike[str] = "runs",
     arms: str | Sequence[str] = (),
     rerun: bool = False,
@@ -38,28 +40,41 @@ def run(
 ) -> Result:
     """Execute a sweep's missing runs, write its report, and return its results, as `ablate run` does.
 
-    `spec` is a path or the name of a built-in sweep. `overrides` looks like `{"train.steps": 50}` or
-    `["train.steps=50"]`. Invalid input raises `InputError` before any training starts. A failed run does not raise an
-    error: check the `status` column of the result's `runs` table.
+    `spec` is a path, the name of a built-in sweep, or a dict with the keys of a sweep file. `overrides` looks like
+    `{"train.steps": 50}` or `["train.steps=50"]`. `arms` names the only arms to train now. Invalid input raises
+    `InputError` before any training starts. A failed run does not raise an error: check the `status` column of the
+    result's `runs` table.
     """
-    from ablate.analysis.result import Result
+    from ablate.result import Result
 
+    if not isinstance(spec, str | os.PathLike | Mapping):
+        raise InputError(f"a sweep is a path, a name or a dict, but this is of type {type(spec).__name__}.")
     if isinstance(overrides, Mapping):
-        overrides = [
-            f"{key}={json.dumps(value, default=os.fspath, ensure_ascii=False)}" for key, value in overrides.items()
-        ]
-    arguments = [overrides] if isinstance(overrides, str) else overrides
-    loaded = load_spec(os.fspath(spec), arguments, None if profile is None else os.fspath(profile), seeds)
-    (findings,) = run_specs(
-        [loaded],
-        Path(out),
-        arms=[arms] if isinstance(arms, str) else list(arms),
-        rerun=rerun,
-        jobs=jobs,
-        ray=ray,
-        max_hours=max_hours,
+        values = load_python(overrides, Origin("overrides")).to_python()
+        overrides = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
+    loaded = load_spec(
+        spec if isinstance(spec, Mapping) else os.fspath(spec),
+        [overrides] if isinstance(overrides, str) else overrides,
+        None if profile is None else os.fspath(profile),
+        load_python(seeds, Origin("seeds")).to_python(),
     )
+    arms = [arms] if isinstance(arms, str) else list(arms)
+    (findings,) = run_specs([loaded], Path(out), arms=arms, rerun=rerun, jobs=jobs, ray=ray, max_hours=max_hours)
     return Result(findings, Path(out) / loaded.name / REPORT_HTML)
+
+
+def load(sweep: str | os.PathLike[str], out: str | os.PathLike[str] = "runs") -> Result:
+    """Return the results of a stored sweep, given its name or its file. It trains nothing and writes nothing.
+
+    The sweep may still be running. Its verdicts then come from the runs that have ended so far.
+    """
+    from ablate.analysis.findings import analyse
+    from ablate.result import Result
+
+    if not isinstance(sweep, str | os.PathLike):
+        raise InputError(f"pass the name or the file of a stored sweep, not a {type(sweep).__name__}.")
+    manifest = stored_sweep(os.fspath(sweep), Path(out))
+    return Result(analyse(manifest, Path(out)), Path(out) / manifest.name / REPORT_HTML)
 
 
 def run_specs(

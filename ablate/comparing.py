@@ -21,7 +21,7 @@ from ablate.trainer_logs.selection import read_arms
 from ablate.values import build
 
 if TYPE_CHECKING:
-    from ablate.analysis.result import Result
+    from ablate.result import Result
 
 PathLike = str | os.PathLike[str]
 Arms = Mapping[str, PathLike | Iterable[PathLike]]
@@ -97,7 +97,7 @@ def compare(
 
     An arm is a glob or a list of them. The keywords are the command's flags. Invalid input raises `InputError`.
     """
-    from ablate.analysis.result import Result
+    from ablate.result import Result
 
     if isinstance(source, Mapping) and arms is None:
         source, arms = None, source

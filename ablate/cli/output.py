@@ -4,11 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from ablate.records import files
 from ablate.terminal import printable
+from ablate.text_tables import UNWRAPPED, rich_table
 
 
 def say(text: str = "") -> None:
@@ -21,12 +20,5 @@ def say_json(content: Mapping[str, Any]) -> None:
 
 def say_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Print a table. A column that is empty in every row is left out."""
-    rows = list(rows)
-    columns = [index for index in range(len(headings)) if any(row[index] for row in rows)]
-    table = Table(box=None, pad_edge=False)
-    for index in columns:
-        table.add_column(Text(printable(headings[index])), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(row[index])) for index in columns))  # Text stops rich parsing [markup].
     console = Console()
-    (console if console.is_terminal else Console(width=10_000)).print(table)
+    (console if console.is_terminal else Console(width=UNWRAPPED)).print(rich_table(headings, rows))

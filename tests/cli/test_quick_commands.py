@@ -116,5 +116,5 @@ progress.close()
 
 
 def test_the_public_names():
-    assert ablate.__all__ == ["InputError", "Recipe", "Result", "compose", "run", "slots"]
+    assert ablate.__all__ == ["InputError", "Recipe", "Result", "compare", "compose", "load", "run", "slots"]
     assert [getattr(ablate, name).__name__.removeprefix("ablate.") for name in ablate.__all__] == ablate.__all__

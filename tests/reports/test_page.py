@@ -8,9 +8,10 @@ from xml.etree import ElementTree
 
 import pytest
 
+import ablate
 from ablate.api import report
 from ablate.reports.exports import NumberText, ReportTable
-from support import TWO_ARMS, made_up, stored_sweep
+from support import TWO_ARMS, made_up, stored_sweep, write
 
 HOSTILE = '_<script>document.title="x"</script> $\\frac{$ {{ 7 * 7 }} 学'
 SCORES = [0.5, 0.52, 0.54], [0.7, 0.73, 0.76]
@@ -195,3 +196,15 @@ def test_the_same_records_give_the_same_bytes(tmp_path):
         report(manifest, tmp_path)
         pages.add((tmp_path / "sweep" / "report.html").read_bytes())
     assert len(pages) == 1
+
+
+def test_a_result_in_a_notebook_shows_its_verdicts_and_keeps_text_as_text(browser, tmp_path):
+    name = json.dumps(HOSTILE, ensure_ascii=False)
+    text = f"question: {name}\nseeds: 3\narms: {{plain: {{}}, {name}: {{tricks: [group_mean]}}}}\n"
+    stored_sweep(tmp_path, text, dict(zip(("plain", HOSTILE), SCORES, strict=True)))
+    result = ablate.load("sweep", tmp_path)
+    cell = write(tmp_path / "cell.html", f'<meta charset="utf-8"><link rel="icon" href="data:,">{result._repr_html_()}')
+    page = visit(browser, cell)
+    assert (page.title(), page.locator("script").count()) == ("", 0)
+    assert page.locator("td").all_inner_texts()[:3] == [HOSTILE, "3 vs 3", "+0.210"]
+    assert page.inner_text("body").split() == repr(result).split()

@@ -1,4 +1,4 @@
-"""A sweep's findings as polars DataFrames."""
+"""A sweep's findings as polars DataFrames, and as a summary that displays itself."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,15 +11,25 @@ from ablate.analysis.findings import Findings
 from ablate.analysis.mechanisms import Mechanism
 from ablate.analysis.verdicts import Comparison, Interaction, MainEffect
 from ablate.records.manifest import Record, Trap, cell_label
+from ablate.summary import Summary, summarise
 
 
 class Result:
-    """The return value of `ablate.run`. Each DataFrame has the label of the `cell`, and a column per `across` key."""
+    """What `run`, `load` and `compare` return. Each DataFrame has the `cell`'s label, and a column per `across` key."""
 
     def __init__(self, findings: Findings, report: Path) -> None:
         self._findings = findings
         self.report = report
         """The path of report.html."""
+
+    def __repr__(self) -> str:
+        return self._summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().as_html()
+
+    def _summary(self) -> Summary:
+        return summarise(self._findings, self.report if self.report.is_file() else None)
 
     @cached_property
     def comparisons(self) -> pl.DataFrame:

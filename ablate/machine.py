@@ -5,6 +5,7 @@ import math
 import os
 import re
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import takewhile
@@ -34,7 +35,22 @@ def free_memory() -> int:
 @cache
 def gpus() -> tuple[str, ...]:
     """The CUDA devices that torch could use, as CUDA_VISIBLE_DEVICES names them."""
-    present = _query_nvidia_smi("uuid") if _torch_has_cuda() else []
+    return _visible(_query_nvidia_smi("uuid") if _torch_has_cuda() else [])
+
+
+@cache
+def gpu_indices() -> tuple[str, ...]:
+    """The CUDA devices for another program. It has a torch of its own, and some trainers accept only numbers."""
+    return _visible(_query_nvidia_smi("index"))
+
+
+def gpu_names(devices: Sequence[str]) -> list[str]:
+    names = _query_nvidia_smi("name") if devices else []
+    names_by_index = {str(index): name for index, name in enumerate(names)}
+    return [names_by_index.get(device, next(iter(names), "GPU")) for device in devices]
+
+
+def _visible(present: list[str]) -> tuple[str, ...]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None or not present:
         return tuple(present)
     return tuple(takewhile(lambda name: name and not name.startswith("-"), map(str.strip, visible.split(","))))
@@ -48,7 +64,8 @@ def gpu_memory() -> int | None:
 def _query_nvidia_smi(field: str) -> list[str]:
     try:
         query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
-        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.split()
+        lines = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.splitlines()
+        return list(filter(None, map(str.strip, lines)))
     except (OSError, subprocess.SubprocessError):
         return []
 

@@ -100,7 +100,8 @@ class Run:
             float(values[steps > after_step].sum())
             for steps, values in map(self.metrics.points, ("tokens/generated", "time/step", "time/eval"))
         )
-        return tokens, sum(seconds) / 3600 * self.variant.config.get("train.ranks", 1)
+        devices = (self.provenance or {}).get("devices") or self.variant.config.get("train.ranks", 1)
+        return tokens, sum(seconds) / 3600 * devices
 
     @cached_property
     def score(self) -> float | None:
@@ -137,7 +138,7 @@ def load_runs(manifest: Manifest, out: Path) -> list[Run]:
         outcome = folder.outcome()  # Read before the metrics, so that a finished run always has all of its metrics.
         by_step = {row["step"]: row["metrics"] for row in folder.rows("metrics")}
         labels = [key.removeprefix("rewards.") for key in variant.config if key.startswith("rewards.")]
-        record = folder.read("config") if by_step else None
+        record = folder.read("config") if by_step and not variant.is_command else None
         if record and (stored_labels := reward_labels(record["config"])) != labels:
             by_step = {step: relabelled(metrics, stored_labels, labels) for step, metrics in by_step.items()}
         if record and (rescoring := record["hashed"].get("rescoring")):  # The tricks acted in the original run.
@@ -145,7 +146,9 @@ def load_runs(manifest: Manifest, out: Path) -> list[Run]:
                 shares = {name: value for name, value in row["metrics"].items() if name.startswith("trick/")}
                 by_step[row["step"]] = by_step.get(row["step"], {}) | shares
         metrics = Metrics(by_step)
-        if outcome.status == "finished" and schedule[-1] not in metrics.series("eval/accuracy"):
+        if variant.is_command:
+            schedule = _logged_schedule(metrics.series(manifest.criterion.metric), outcome, folder.planned_steps())
+        elif outcome.status == "finished" and schedule[-1] not in metrics.series("eval/accuracy"):
             outcome = Outcome("failed", f"The run's metrics are incomplete. Delete {folder.path} and run again.")
         provenance, opened = folder.read("provenance"), folder.read("opened") if by_step else None
         files_read = tuple(
@@ -166,6 +169,17 @@ def load_runs(manifest: Manifest, out: Path) -> list[Run]:
             )
         )
     return runs
+
+
+def _logged_schedule(scores: Series, outcome: Outcome, planned_steps: int) -> list[int]:
+    """The steps at which a user's program logged its score and, unless it finished, those at which it would have."""
+    steps = sorted({0, *scores})
+    if outcome.status == "finished" or len(steps) < 2:
+        return steps
+    if planned_steps <= steps[-1]:
+        return steps if planned_steps else [0]
+    interval = steps[-1] - steps[-2]
+    return [*steps, *range(steps[-1] + interval, planned_steps, interval), planned_steps]
 
 
 def by_arm(runs: Iterable[Run]) -> list[dict[str, list[Run]]]:

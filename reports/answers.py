@@ -102,6 +102,9 @@ def _scale(change: Change, effect: Comparison | MainEffect) -> str:
     variant, runs = change.runs[0].variant, f"{effect.n} vs {effect.n_baseline} runs"
     if not (config := variant.config):
         return f"Measured on {runs}."
+    if variant.is_command:
+        steps = max(run.schedule[-1] for run in change.runs)
+        return f"Measured with your own program, on {runs} of up to {wording.counted(steps, 'step')}."
     size = f" (about {_abbreviated(variant.parameters)} parameters)" if variant.parameters else ""
     shared = f" The arms differ only after step {steps}." if (steps := change.runs[0].rules.shared_steps) else ""
     return (

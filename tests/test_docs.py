@@ -10,6 +10,7 @@ from ablate.analysis.claims import check_claims
 from ablate.analysis.scoreboard import read_scoreboards
 from ablate.analysis.verdicts import Comparison
 from ablate.cli import catalogue
+from ablate.config.command import CommandConfig
 from ablate.config.rewards import KINDS
 from ablate.config.sources import Source
 from ablate.recipe.inputs import KEYWORDS
@@ -36,6 +37,7 @@ def examples(name, language):
     ("name", "words"),
     [
         ("sweeps", [*KEYS, *SPEC_KEYS]),
+        ("your-trainer", [f"command.{key}" for key in CommandConfig.model_fields]),
         ("data", Source.model_fields.keys() - {"size"}),
         ("rewards", {key for kind in KINDS.values() for key in kind.model_fields} - {"kind", "code", "call"}),
         ("tricks", [*Catalogue().tricks, *KEYWORDS]),
@@ -77,6 +79,8 @@ def test_the_example_sweep_and_profile_are_valid(tmp_path):
 def test_the_example_designs_plan(tmp_path):
     assert [len(plan_of(tmp_path, text).manifest.variants) for text in examples("designs", "yaml")] == [7, 4, 2]
     assert [len(plan_of(tmp_path, text).jobs) for text in examples("fewer-runs", "yaml")] == [24, 16, 15]
+    write(tmp_path / "train.py", "")
+    assert [len(plan_of(tmp_path, text).jobs) for text in examples("your-trainer", "yaml")] == [10, 15]
     assert len(plan_of(tmp_path, examples("tricks", "yaml")[0]).manifest.variants) == 3
     assert len(plan_of(tmp_path, examples("claims", "yaml")[0]).manifest.claims) == 1
 

@@ -107,6 +107,8 @@ def plan(
 
     spec, overrides = _one_sweep("plan", arguments)
     loaded = load_spec(spec, overrides, profile, _seeds(seeds))
+    if probe:
+        loaded.need_own_trainer("--probe")
     planned = Stages(loaded, out, True if gpu_gib else None).plan()
     costs = estimate(planned, out, gpu_gib=gpu_gib, probe=time_steps if probe else None)
     print_plan(planned, costs, out, as_json=as_json)

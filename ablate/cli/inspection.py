@@ -40,6 +40,7 @@ def print_inspection(spec: Spec, problems: str, save: Path | None, *, as_json: b
         check_writable(save.parent, Origin("--save"))
         if os.path.exists(save) or save.suffix != ".jsonl" or count == 0:
             raise InputError("name a new file that ends in .jsonl, and set --problems above 0.", Origin("--save"))
+    spec.need_own_trainer("`data inspect`")
     setup = SetupBuilder(spec, bool(machine.gpus())).setup(spec.baseline, *spec.cells[0])
     if save and setup.config.data.train.task:
         raise InputError(

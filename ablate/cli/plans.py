@@ -1,5 +1,6 @@
 """Prints the output of `ablate plan`."""
 
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 from ablate.cli.output import say, say_json, say_table
 from ablate.cli.status import run_states
 from ablate.planning.cache_misses import cache_misses, void_runs
+from ablate.planning.commands import CommandSetup
 from ablate.planning.estimates import Costs
 from ablate.planning.plan import Plan
 from ablate.planning.power import PowerEstimate, estimate_power, measured_spreads
@@ -63,7 +65,12 @@ def print_plan(plan: Plan, estimate: Costs, out: Path, *, as_json: bool) -> None
             difference = ""
         if variant.arm == manifest.baseline:
             tricks = [value for key, value in variant.config.items() if key.startswith("tricks.")]
-            difference = f"the baseline: {variant.config['model.path']} with {', '.join(tricks) or 'no tricks'}"
+            setup = plan.setups[variant.run_ids[0]]
+            difference = "the baseline: " + (
+                shlex.join(setup.config.words())
+                if isinstance(setup, CommandSetup)
+                else f"{variant.config['model.path']} with {', '.join(tricks) or 'no tricks'}"
+            )
         cached_count = f"{len(cached.intersection(variant.run_ids))}/{len(variant.run_ids)}"
         rows.append((cell_label(variant.cell), variant.arm, cached_count, difference))
     say_table(
@@ -83,7 +90,9 @@ def print_plan(plan: Plan, estimate: Costs, out: Path, *, as_json: bool) -> None
         say(f"The first {manifest.branch_at} steps are trained once per seed, and every arm continues from them.")
     for line in (*misses, *void_runs(plan, out)):
         say(str(line))
-    if len(cached) < total:
+    if len(cached) < total and manifest.variants[0].is_command and estimate.hours is None:
+        say("Time and disk: unknown until a run has finished.")
+    elif len(cached) < total:
         _print_estimate(estimate)
     if manifest.tests():
         _print_power(power)

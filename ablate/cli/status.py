@@ -54,7 +54,7 @@ def run_states(manifest: Manifest, out: Path) -> list[dict[str, Any]]:
                 "running": (is_running := bool(folder and folder.is_running())),
                 "stalled": stall_of(folder) if folder and is_running else None,
                 "step": folder.steps_done() if folder else 0,
-                "steps": variant.evaluation_steps[-1],
+                "steps": folder.planned_steps() if folder and variant.is_command else variant.evaluation_steps[-1],
             }
         )
     return runs

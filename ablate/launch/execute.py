@@ -11,10 +11,12 @@ from pathlib import Path
 from ablate.errors import InputError, Origin
 from ablate.launch.launcher import Launcher
 from ablate.launch.local import LocalLauncher
+from ablate.launch.program_log import check_stored_log
 from ablate.launch.progress import Progress
 from ablate.launch.rerun import Rerun
 from ablate.planning.cache_misses import cache_misses, void_runs
-from ablate.planning.job import Job
+from ablate.planning.commands import CommandJob
+from ablate.planning.job import AnyJob, Job
 from ablate.planning.plan import Plan
 from ablate.records.checkpoints import damage_in
 from ablate.records.manifest import Manifest
@@ -89,7 +91,9 @@ class Executor:
 
     def _renew_lost_trunks(self, trunks: Plan) -> None:
         """Users may delete a trunk's checkpoint. Without it, every arm would repeat the shared steps."""
-        for job in (job.model_copy(update={"out": str(self._out)}) for job in trunks.jobs.values()):
+        for job in (
+            job.model_copy(update={"out": str(self._out)}) for job in trunks.jobs.values() if isinstance(job, Job)
+        ):
             shared, checkpoints = job.config.train.checkpoint_dir, job.checkpoints(job.run_id)
             is_visible = not shared or os.path.isdir(shared)  # It may exist only on the cluster.
             if is_visible and checkpoints and job.folder().outcome().status == "finished":
@@ -142,7 +146,7 @@ class Executor:
                 "start them."
             )
 
-    def _missing(self, plan: Plan) -> list[Job]:
+    def _missing(self, plan: Plan) -> list[AnyJob]:
         return [
             job.model_copy(update={"out": str(self._out.resolve())})
             for run_id, job in plan.jobs.items()
@@ -151,6 +155,9 @@ class Executor:
         ]
 
     def check(self, plan: Plan) -> None:
+        for job in plan.jobs.values():
+            if isinstance(job, CommandJob) and not self.must_replace(job.run_id):
+                check_stored_log(job, RunFolder(self._out, job.run_id))
         for job in self._missing(plan):
             try:
                 self._launcher.check(job)
@@ -159,7 +166,7 @@ class Executor:
                     raise
                 draft = plan.setups[job.run_id].draft
                 keys_set = [key for key in error.keys if key in draft.settings]
-                raise error.at(draft.origin(*keys_set or ["model.path"])) from None
+                raise error.at(draft.origin(*keys_set or ["model.path", "command.run"])) from None
 
 
 def check_writable(folder: Path, origin: Origin) -> None:

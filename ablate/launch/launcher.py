@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from ablate.planning.job import Job
+from ablate.planning.job import AnyJob
 
 
 class Launcher(Protocol):
     def has_gpus(self) -> bool: ...
 
-    def check(self, job: Job) -> None:
+    def check(self, job: AnyJob) -> None:
         """Raise an `InputError` if `job` cannot run. Every job is checked before any is run."""
 
-    def run(self, jobs: Sequence[Job], deadline: float) -> Iterator[tuple[list[str], str | None]]:
+    def run(self, jobs: Sequence[AnyJob], deadline: float) -> Iterator[tuple[list[str], str | None]]:
         """Start the jobs in order, until `time.monotonic()` passes `deadline`.
 
         About twice per second, yield the ids of the running jobs, and the id of a job that just ended or None.

@@ -16,9 +16,12 @@ from typing import Any
 from ablate import machine, processes
 from ablate.config import RunConfig
 from ablate.errors import InputError, LauncherError
-from ablate.planning.job import Job
+from ablate.launch.programs import Programs, check_program
+from ablate.planning.commands import CommandJob
+from ablate.planning.job import AnyJob, Job
 from ablate.records.run_folder import Outcome
 from ablate.spec import model_source
+from ablate.spec.command import GPUS
 from ablate.tasks import row_cache
 from ablate.terminal import tell
 
@@ -63,16 +66,21 @@ class LocalLauncher:
         self._memory: dict[str, int] = {}
         self._shared_rows: set[str] = set()
         self._printed_notes: set[str] = set()
-        self._waiting: deque[Job] = deque()
+        self._waiting: deque[AnyJob] = deque()
         self._cancelled: set[str] = set()
         self._fork_server: subprocess.Popen[bytes] | None = None
+        self._programs = Programs()
 
     def has_gpus(self) -> bool:
         return bool(machine.gpus())
 
-    def check(self, job: Job) -> None:
+    def check(self, job: AnyJob) -> None:
+        if isinstance(job, CommandJob):
+            if (job.config.gpus or 0) > (count := len(machine.gpu_indices())):
+                raise InputError(f"a run needs {job.config.gpus} GPUs, and this machine has {count}.", keys=[GPUS])
+            return check_program(job)
         check_machine(job.config)
-        self.check_model(job, weights=job.needs_weights)
+        return self.check_model(job, weights=job.needs_weights)
 
     def check_model(self, job: Job, *, weights: bool) -> None:
         """Check the model against the data. Without `weights`, a hub model's weights are not downloaded."""
@@ -91,17 +99,22 @@ class LocalLauncher:
                 tell(note)
                 self._printed_notes.add(note)
 
-    def run(self, jobs: Sequence[Job], deadline: float) -> Iterator[tuple[list[str], str | None]]:
-        pool = Pool(machine.cores(), machine.free_memory(), machine.gpus(), self._max_jobs)
+    def run(self, jobs: Sequence[AnyJob], deadline: float) -> Iterator[tuple[list[str], str | None]]:
+        are_commands = any(isinstance(job, CommandJob) for job in jobs)  # A sweep never has both kinds.
+        gpus = machine.gpu_indices() if are_commands else machine.gpus()
+        pool = Pool(machine.cores(), machine.free_memory(), gpus, self._max_jobs)
         self._waiting, self._cancelled, by_id = deque(jobs), set(), {job.run_id: job for job in jobs}
         while True:
             waiting = self._waiting
             while waiting and time.monotonic() < deadline and pool.admit(waiting[0].run_id, self._need(waiting[0])):
                 job = waiting.popleft()
-                self._send("train", job=job.model_dump(mode="json"), gpus=pool.holders[job.run_id][1])
+                if isinstance(job, CommandJob):
+                    self._programs.start(job, pool.holders[job.run_id][1])
+                else:
+                    self._send("train", job=job.model_dump(mode="json"), gpus=pool.holders[job.run_id][1])
             if not pool.holders:
                 return
-            reply = self._receive(POLL_SECONDS)
+            reply = self._programs.wait(POLL_SECONDS) if are_commands else self._receive(POLL_SECONDS)
             if reply:
                 del pool.holders[reply["run"]]
                 if reply["run"] in self._cancelled:
@@ -113,15 +126,20 @@ class LocalLauncher:
     def cancel(self, run_id: str) -> None:
         self._waiting = deque(job for job in self._waiting if job.run_id != run_id)
         self._cancelled.add(run_id)
-        self._send("cancel", run=run_id)
+        self._programs.cancel(run_id)
+        if self._fork_server:
+            self._send("cancel", run=run_id)
 
     def close(self) -> None:
+        self._programs.close()
         if self._fork_server:
             processes.stop(self._fork_server, timeout=1)
             self._fork_server = None
             self._shared_rows.clear()
 
-    def _need(self, job: Job) -> Need:
+    def _need(self, job: AnyJob) -> Need:
+        if isinstance(job, CommandJob):
+            return Need(job.config.cpus, 0, job.gpus(len(machine.gpu_indices())))
         train = job.config.train
         memory = self._memory[_config_key(job)] * (2 if job.screening else 1)  # A screen copies the training state.
         return Need(train.ranks * train.threads, train.ranks * memory, _gpus(job.config))
@@ -164,7 +182,7 @@ def _config_key(job: Job) -> str:
     return job.config.model_dump_json()
 
 
-def _record_crash(job: Job, exit_code: int) -> None:
+def _record_crash(job: AnyJob, exit_code: int) -> None:
     folder = job.folder()
     with folder.claim():
         if folder.outcome().status == "pending":

@@ -27,6 +27,10 @@ class Progress:
         self._steps = {run_id: max(1, runs[run_id][0].evaluation_steps[-1]) for run_id in run_ids}
         # A search trial must not reveal its score on the evaluation set.
         self._metric = "validation/accuracy" if manifest.seeds[0] >= TRIAL_SEEDS else "eval/accuracy"
+        self._metric_label, self._are_commands = "accuracy", manifest.variants[0].is_command
+        if self._are_commands:
+            self._metric = self._metric_label = manifest.criterion.metric
+        self._knows_steps = not self._are_commands
         self._out = out
         self._ended: set[str] = set()
         self._stalled: set[str] = set()
@@ -40,16 +44,17 @@ class Progress:
         if ended:
             self._ended.add(ended)
         steps = {run_id: RunFolder(self._out, run_id).steps_done() for run_id in running if run_id not in self._ended}
+        if self._are_commands:
+            self._learn_steps([*steps, *filter(None, [ended])])
         steps_done, total = (
             sum(steps.values()) + sum(map(self._steps.__getitem__, self._ended)),
             sum(self._steps.values()),
         )
         count = f"[{len(self._ended)}/{len(self._steps)}]"
         time_left = "estimating the time left"
-        if steps_done:
-            time_left = (
-                f"{timedelta(seconds=round((time.monotonic() - self._start) * (total - steps_done) / steps_done))} left"
-            )
+        if steps_done and self._knows_steps:
+            seconds = (time.monotonic() - self._start) * max(0, total - steps_done) / steps_done
+            time_left = f"{timedelta(seconds=round(seconds))} left"
         self._check_for_stalls(list(steps))
         if self._stalled:
             time_left = f"{len(self._stalled)} stalled"
@@ -57,18 +62,31 @@ class Progress:
             for message in (RunFolder(self._out, ended).read("provenance") or {}).get("damaged_checkpoints", ()):
                 self._print_line(printable(f"{self._labels[ended]}: {message} The run started from an earlier step."))
             self._print_line(f"{count} {self._labels[ended]}: {self._outcome_text(ended)} ({time_left})")
+        if not self._knows_steps:
+            steps_done = len(self._ended)
         if self._console.is_terminal:
-            lines = [f"  {self._labels[run_id]}: step {step}/{self._steps[run_id]}" for run_id, step in steps.items()]
-            text = Text("\n".join([f"{count} {steps_done / total:.0%}, {time_left}", *lines]))
+            lines = [
+                f"  {self._labels[run_id]}: step {step}" + f"/{self._steps[run_id]}" * self._knows_steps
+                for run_id, step in steps.items()
+            ]
+            text = Text("\n".join([f"{count} {min(1, steps_done / total):.0%}, {time_left}", *lines]))
             self._live.update(Group(text, ProgressBar(total, steps_done, width=60)), refresh=True)
         elif time.monotonic() - self._last_line > QUIET_SECONDS:
-            self._print_line(f"{count} {steps_done} of {total} steps ({time_left})")
+            done = f"{steps_done} of {total} steps" if self._knows_steps else f"{sum(steps.values())} steps logged"
+            self._print_line(f"{count} {done} ({time_left})")
 
     def drop(self, run_id: str) -> None:
         self._ended.update({run_id} & self._steps.keys())
 
     def close(self) -> None:
         self._live.stop()
+
+    def _learn_steps(self, run_ids: Sequence[str]) -> None:
+        """Only a program's log tells how long its run is. Runs that have not told are taken to be like the first."""
+        for run_id in run_ids:
+            if steps := RunFolder(self._out, run_id).planned_steps():
+                self._steps |= {run_id: steps} if self._knows_steps else dict.fromkeys(self._steps, steps)
+                self._knows_steps = True
 
     def _check_for_stalls(self, running: Sequence[str]) -> None:
         self._stalled.intersection_update(running)
@@ -85,7 +103,7 @@ class Progress:
             return printable(f"{outcome.status}. {outcome.reason} See {folder.log}")
         scores = [row["metrics"][self._metric] for row in folder.rows("metrics") if self._metric in row["metrics"]]
         accuracies = " -> ".join(f"{score:.3f}" for score in scores[:1] + scores[1:][-1:])
-        return f"finished, accuracy {accuracies}" if accuracies else "finished"
+        return printable(f"finished, {self._metric_label} {accuracies}") if accuracies else "finished"
 
     def _print_line(self, text: str) -> None:
         self._console.print(Text(text))

@@ -9,6 +9,7 @@ import socket
 import tempfile
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -24,15 +25,19 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from ablate import processes
 from ablate.errors import InputError, Origin
 from ablate.launch.local import NO_VLLM, POLL_SECONDS, LocalLauncher
+from ablate.launch.programs import ProgramHost
 from ablate.launch.rank_host import CHUNK_BYTES, RankHost
-from ablate.planning.job import Job
+from ablate.planning.commands import CommandJob
+from ablate.planning.job import AnyJob, Job
 from ablate.recipe.plugins import installed
 from ablate.records import files
 from ablate.records.run_folder import RESULTS, Outcome, RunFolder
+from ablate.spec.command import GPUS
 
 MAX_ATTEMPTS = 3
 NEW_NODE_TIMEOUT_SECONDS = 600
 Host: Any = ray.remote(RankHost)
+CommandHost: Any = ray.remote(ProgramHost)
 
 
 class LostError(Exception):
@@ -61,9 +66,13 @@ class RayLauncher:
     def has_gpus(self) -> bool:
         return bool(ray.cluster_resources().get("GPU"))
 
-    def check(self, job: Job) -> None:
+    def check(self, job: AnyJob) -> None:
         if not _capacity(job):
             raise _too_large(job)
+        if isinstance(job, CommandJob):
+            if job.config.gpus is None and self.has_gpus():
+                raise InputError(f"on a Ray cluster with GPUs, set {GPUS} to the number that one run needs.")
+            return
         if job.trunk and not job.config.train.checkpoint_dir:
             raise InputError(
                 "on Ray, branch_at shares the first steps through a checkpoint. Set train.checkpoint_dir to a folder "
@@ -77,7 +86,7 @@ class RayLauncher:
                 raise InputError(NO_VLLM.format(where=" on the cluster"), keys=["rollout.engine"])
         self._checker.check_model(job, weights=False)
 
-    def run(self, jobs: Sequence[Job], deadline: float) -> Iterator[tuple[list[str], str | None]]:
+    def run(self, jobs: Sequence[AnyJob], deadline: float) -> Iterator[tuple[list[str], str | None]]:
         self._checker.close()
         waiting, self._cancelled = deque(jobs), set()
         running: dict[Future[bool], str] = {}
@@ -96,7 +105,7 @@ class RayLauncher:
     def close(self) -> None:
         self._stack.close()
 
-    def _run_job(self, job: Job, deadline: float) -> bool:
+    def _run_job(self, job: AnyJob, deadline: float) -> bool:
         """Execute one run, retrying if its workers are lost. Return False if it was stopped or cancelled instead."""
         folder, self._thread_state.run_id = job.folder(), job.run_id
         if self._must_stop():
@@ -108,6 +117,9 @@ class RayLauncher:
                 try:
                     with ExitStack() as stack:
                         hosts, address = self._reserve(job, stack, deadline)
+                        if isinstance(job, CommandJob):
+                            self._run_program(job, hosts[0])
+                            return True
                         folder.reopen()
                         outcome = self._attempt(job, folder, hosts, address)
                         folder.end(outcome)
@@ -127,10 +139,10 @@ class RayLauncher:
             folder.end(outcome)
         return True
 
-    def _reserve(self, job: Job, stack: ExitStack, deadline: float) -> tuple[list[Any], str]:
+    def _reserve(self, job: AnyJob, stack: ExitStack, deadline: float) -> tuple[list[Any], str]:
         """Return one reserved host per rank, and the address of rank 0's node. Closing `stack` releases the hosts."""
         bundle = _bundle(job)
-        group = ray.util.placement_group([bundle] * job.config.train.ranks, strategy="PACK")
+        group = ray.util.placement_group([bundle] * _ranks(job), strategy="PACK")
         stack.callback(ray.util.remove_placement_group, group)
         last_fitted = time.monotonic()
         while not group.wait(POLL_SECONDS * 2):
@@ -142,17 +154,30 @@ class RayLauncher:
                 raise _too_large(job)
         if time.monotonic() > deadline:
             raise StoppedError
-        hosts = []
-        for rank in range(job.config.train.ranks):
+        hosts, host_class = [], CommandHost if isinstance(job, CommandJob) else Host
+        for rank in range(_ranks(job)):
             strategy = PlacementGroupSchedulingStrategy(group, rank)
             resources = {"num_cpus": bundle["CPU"], "num_gpus": bundle.get("GPU", 0)}
-            hosts.append(Host.options(scheduling_strategy=strategy, **resources).remote())
+            hosts.append(host_class.options(scheduling_strategy=strategy, **resources).remote())
             stack.callback(_stop_host, hosts[-1])
         first_node = ray.util.placement_group_table(group)["bundles_to_node_id"][0]
         addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
         if first_node not in addresses:
             raise LostError("the node of rank 0 is gone.")
         return hosts, addresses[first_node]
+
+    def _run_program(self, job: CommandJob, host: Any) -> None:
+        """The worker on the node writes the run's records, so that node must share this machine's disk."""
+        marker = job.folder().path / f".seen-{uuid.uuid4().hex}"
+        marker.touch()
+        try:
+            self._get(host.launch.remote(job, str(marker)))
+        finally:
+            marker.unlink()
+        while not (reply := self._get(host.wait.remote(POLL_SECONDS))):
+            pass
+        if reply["exit"]:
+            raise LostError(f"its worker {processes.describe_exit(reply['exit'])}.")
 
     def _attempt(self, job: Job, folder: RunFolder, hosts: list[Any], address: str) -> Outcome:
         job, rendezvous = job.at_launch(), None
@@ -239,19 +264,27 @@ def _copy(file: Path, scratch: Path) -> str:
     return str(shutil.copytree(file.parent, scratch / file.parent.name, ignore=shutil.ignore_patterns("__pycache__")))
 
 
-def _bundle(job: Job) -> dict[str, float]:
+def _ranks(job: AnyJob) -> int:
+    return 1 if isinstance(job, CommandJob) else job.config.train.ranks
+
+
+def _bundle(job: AnyJob) -> dict[str, float]:
+    if isinstance(job, CommandJob):
+        return {"CPU": job.config.cpus, **({"GPU": job.config.gpus} if job.config.gpus else {})}
     return {"CPU": job.config.train.threads, **({"GPU": 1} if job.config.train.device == "cuda" else {})}
 
 
-def _capacity(job: Job) -> int:
+def _capacity(job: AnyJob) -> int:
     """Return how many runs of this size the live nodes could hold if they were idle."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     ranks = sum(min(node.get(name, 0) // amount for name, amount in _bundle(job).items()) for node in nodes)
-    return int(ranks) // job.config.train.ranks
+    return int(ranks) // _ranks(job)
 
 
-def _too_large(job: Job) -> InputError:
+def _too_large(job: AnyJob) -> InputError:
     per_rank = " and ".join(f"{amount} {name}" for name, amount in _bundle(job).items())
+    if isinstance(job, CommandJob):
+        return InputError(f"no node of the cluster has {per_rank}, which one run needs.", keys=[GPUS, "command.cpus"])
     return InputError(
         f"the cluster's nodes cannot hold one run: train.ranks is {job.config.train.ranks}, and each rank needs "
         f"{per_rank}.",

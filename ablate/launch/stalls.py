@@ -32,7 +32,8 @@ def stall_of(folder: RunFolder) -> str | None:
         quiet = time.time() - (folder.path / "metrics.jsonl").stat().st_mtime
     except OSError:
         return None
-    if quiet < MIN_QUIET_SECONDS or not (rows := folder.rows("metrics")):
+    # Another trainer may write its log only now and then.
+    if quiet < MIN_QUIET_SECONDS or folder.output.exists() or not (rows := folder.rows("metrics")):
         return None
     # Before the first step has ended, there is only the first evaluation to go by, so wait longer.
     slowest = max(sum(row["metrics"].get(name, 0) for name in ("time/step", "time/eval")) for row in rows)

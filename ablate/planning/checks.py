@@ -1,9 +1,13 @@
 """Refuses a sweep whose arms, cells or factors could not be compared."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from ablate.errors import InputError, unknown
-from ablate.planning.setups import Setup, differences, flat_config
+from ablate.planning.setups import AnySetup, Setup, flat_config
 from ablate.records import metrics
 from ablate.records.manifest import Cell, cell_label
+from ablate.spec.command import ARGS, INPUTS
 from ablate.spec.spec import Spec
 
 
@@ -41,7 +45,7 @@ def check_metric(setup: Setup, spec: Spec) -> None:
             raise InputError(unknown("metric", metric, recorded), spec.entries[key].origin)
 
 
-def check_cells_differ(cells: list[list[Setup]], spec: Spec) -> None:
+def check_cells_differ(cells: Sequence[Sequence[AnySetup]], spec: Spec) -> None:
     seen: dict[str, Cell] = {}
     for setups in cells:
         cell = setups[0].cell
@@ -54,15 +58,39 @@ def check_cells_differ(cells: list[list[Setup]], spec: Spec) -> None:
             )
 
 
-def check_factors_combine(spec: Spec, arms: dict[str, Setup], factors: list[Setup]) -> None:
+def check_command_sweep(spec: Spec) -> None:
+    if spec.entries["metric"].value is None:
+        raise spec.entries["metric"].error(
+            "a sweep that runs a command must name the program's metric that scores a run, as in `metric: "
+            "eval_reward`. `ablate compare NAME=LOG` lists the likely ones in a log of yours."
+        )
+    if spec.seeding.branch_at:
+        spec.need_own_trainer("branch_at", spec.entries["branch_at"].origin)
+
+
+def check_factors_combine(spec: Spec, arms: Mapping[str, AnySetup], factors: Sequence[AnySetup]) -> None:
     """A factor that overrode another would leave that one off in rows that count it as on."""
-    own_changes = {setup.arm: differences(setup, arms[spec.baseline]) for setup in factors}
+    baseline = _last_values(arms[spec.baseline])
+    own_changes = {
+        setup.arm: {key: own.get(key) for key in baseline | own if own.get(key) != baseline.get(key)}
+        for setup, own in zip(factors, map(_last_values, factors), strict=True)
+    }
     for name, setup in arms.items():
-        config = flat_config(setup.config)
+        config = _last_values(setup)
         for factor in spec.arms[name].factors:
-            if lost := next(
-                (change.key for change in own_changes[factor] if config.get(change.key) != change.arm), None
-            ):
+            if lost := next((key for key, value in own_changes[factor].items() if config.get(key) != value), None):
                 raise spec.entries["design"].error(
                     f"in the row {name}, another factor overrides what {factor} sets: {lost}."
                 )
+
+
+def _last_values(setup: AnySetup) -> dict[str, Any]:
+    """A command's arguments add up, and a program takes the last value that it is given for a flag."""
+    settings = {key: value for key, value in flat_config(setup.config).items() if key not in (ARGS, INPUTS)}
+    words = setup.draft.value(ARGS) or []
+    for word, following in zip(words, [*words[1:], "-"], strict=False):
+        if "=" in word:
+            settings[word.partition("=")[0]] = word.partition("=")[2]
+        elif word.startswith("--"):
+            settings[word] = True if following.startswith("--") or following == "-" or "=" in following else following
+    return settings

@@ -11,6 +11,8 @@ from ablate.analysis.statistics import Levels
 from ablate.planning.plan import Plan
 from ablate.planning.power import Spreads
 from ablate.recipe.slot_table import conflict
+from ablate.records.manifest import Variant
+from ablate.spec.command import ACCUMULATED
 from ablate.spec.designs import MAX_FACTORS, ROWS
 from ablate.spec.seeding import CONFLICTS
 
@@ -40,8 +42,7 @@ class DesignCosts:
 
 def design_costs(plan: Plan, measured: Spreads, hours_per_run: float | None) -> DesignCosts | None:
     """Each design is sized for an 80% chance of a verdict in each comparison, if the true effect is zero."""
-    manifest, screen = plan.manifest, plan.screens[0]
-    cells = len(plan.screens)
+    manifest, cells = plan.manifest, len(_baselines(plan))
     arms = len(manifest.factors) if manifest.fractional else len(manifest.variants) // cells - 1
     if not (margin := manifest.criterion.margin) or arms < 1:
         return None
@@ -63,9 +64,9 @@ def design_costs(plan: Plan, measured: Spreads, hours_per_run: float | None) -> 
         factors = len(manifest.factors) or arms
         options += replace(sizer, arms=factors, tests=factors * cells).fractional()
     best = min(options, key=lambda each: each.runs / (WORTH_AN_ASSUMPTION if each.caveat else 1), default=None)
-    steps = screen.baseline.config.train.steps
+    steps = _baselines(plan)[0].evaluation_steps[-1]  # 0 for a command, which cannot branch.
     plain = min((each for each in options if not each.caveat), key=lambda each: each.runs, default=None)
-    if plain and is_allowed("branch_at") and not screen.left_out and steps > 1:
+    if plain and is_allowed("branch_at") and steps > 1 and not plan.screens[0].left_out:
         branch_at = manifest.branch_at or steps // 2
         share, setting = 1 - branch_at / steps * arms / (arms + 1), f"{plain.setting}, branch_at: {branch_at}"
         caveat = f"tests only what the arms do after step {branch_at}"
@@ -145,19 +146,18 @@ def _features(plan: Plan) -> set[str]:
     return {name for name, is_present in features.items() if is_present}
 
 
+def _baselines(plan: Plan) -> list[Variant]:
+    """One for each cell."""
+    return [variant for variant in plan.manifest.variants if variant.arm == plan.manifest.baseline]
+
+
 def _can_combine(plan: Plan) -> bool:
     """Whether every arm changes something else than the others, and all their tricks fit in one recipe."""
-    manifest, baseline = plan.manifest, plan.screens[0].baseline
+    manifest, baseline, cells = plan.manifest, _baselines(plan)[0], len(_baselines(plan))
     if manifest.factors or any(variant.against for variant in manifest.variants):
-        return manifest.fractional or len(manifest.variants) >= len(plan.screens) * 2 ** len(manifest.factors) > len(
-            plan.screens
-        )
+        return manifest.fractional or len(manifest.variants) >= cells * 2 ** len(manifest.factors) > cells
     variants = [x for x in manifest.variants if x.role == "arm" and x.cell == baseline.cell and x.arm != baseline.arm]
-    keys = [change.key for variant in variants for change in variant.differences]
-    added = [
-        trick
-        for variant in variants
-        for trick in plan.setups[variant.run_ids[0]].config.recipe()
-        if trick not in baseline.config.recipe()
-    ]
+    keys = [change.key for variant in variants for change in variant.differences if change.key not in ACCUMULATED]
+    in_baseline, *in_arms = (plan.setups[x.run_ids[0]].draft.tricks().values() for x in (baseline, *variants))
+    added = [trick for tricks in in_arms for trick in tricks if trick not in in_baseline]
     return len(set(keys)) == len(keys) and not any(conflict(*pair) for pair in combinations(added, 2))

@@ -9,9 +9,11 @@ from statistics import fmean
 
 from ablate import machine
 from ablate.config import RunConfig, TrainConfig
+from ablate.planning.commands import CommandJob
 from ablate.planning.job import Job
 from ablate.planning.model_size import Size, size_of
 from ablate.planning.plan import Plan
+from ablate.records.cleanup import size_of_folder
 from ablate.records.run_folder import RESULTS, RunFolder, stored_ids
 
 GIB = 2**30
@@ -20,7 +22,7 @@ PROMPT_TOKENS = 1024
 RUNS_TIMED = 4
 Pace = tuple[float, float]
 """Seconds per training step, and seconds per evaluation."""
-Probe = Callable[[Plan, Job], Pace]
+Probe = Callable[[Job], Pace]
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,10 @@ def estimate(plan: Plan, out: Path, *, gpu_gib: float | None = None, probe: Prob
     """`gpu_gib` is the memory per GPU on the machine that will run the sweep. It defaults to this machine's."""
     started = {run_id: RunFolder(out, run_id) for run_id in stored_ids(out) & plan.jobs.keys()}
     completed = {run_id for run_id, folder in started.items() if folder.outcome().status in RESULTS}
-    missing = [job for job in plan.jobs.values() if job.run_id not in completed]
+    if commands := [job for job in plan.jobs.values() if isinstance(job, CommandJob)]:
+        return _command_costs([x for x in commands if x.run_id not in completed], [started[x] for x in completed], out)
+    jobs = [job for job in plan.jobs.values() if isinstance(job, Job)]
+    missing = [job for job in jobs if job.run_id not in completed]
     distinct_jobs = {id(job.config): job for job in missing}.values()
     sizes = {job.model.folder: size_of(Path(job.model.folder)) for job in distinct_jobs}
     capacity = gpu_gib * GIB if gpu_gib else machine.gpu_memory()
@@ -56,7 +61,6 @@ def estimate(plan: Plan, out: Path, *, gpu_gib: float | None = None, probe: Prob
     branches = {job.trunk: job for job in missing if job.trunk}
     trunks = [job for run_id, job in branches.items() if RunFolder(out, run_id).outcome().status not in RESULTS]
     total_disk += sum(12 * sizes[job.model.folder].parameters for job in trunks if not job.config.train.checkpoint_dir)
-    free_disk = shutil.disk_usage(next(path for path in (out, *out.absolute().parents) if os.path.exists(path))).free
     warnings = []
     if peak_gpu_bytes and capacity and peak_gpu_bytes > capacity:
         warnings.append(
@@ -64,20 +68,39 @@ def estimate(plan: Plan, out: Path, *, gpu_gib: float | None = None, probe: Prob
             "Raise train.ranks, lower train.micro_tokens or rollout.gpu_memory, "
             "or set train.activation_checkpointing or train.offload."
         )
-    if total_disk > free_disk:
-        warnings.append(
-            f"The sweep needs about {total_disk / GIB:.0f} GiB of disk, and {out} has {free_disk / GIB:.0f} free."
-        )
-    timed, shared_steps = _paces(plan, missing, started, probe), plan.manifest.branch_at or 0
+    warnings += _disk_warnings(total_disk, out)
+    timed, shared_steps = _paces(jobs, missing, started, probe), plan.manifest.branch_at or 0
     parts = [(job, shared_steps, job.config.train.steps) for job in missing]
     hours = _hours([*parts, *((job, 0, shared_steps) for job in trunks)], timed)
-    whole_runs = [
-        (job, 0, job.config.train.steps) for job in {id(job.config): job for job in plan.jobs.values()}.values()
-    ]
+    whole_runs = [(job, 0, job.config.train.steps) for job in {id(job.config): job for job in jobs}.values()]
     hours_per_run = (total := _hours(whole_runs, timed)) and total / len(whole_runs)
     parallel_hours = None if hours is None else hours / max(1, min(parallel_runs, len(missing)))
     peak_gpu_gib = None if peak_gpu_bytes is None else peak_gpu_bytes / GIB
     return Costs(peak_gpu_gib, peak_disk / GIB, total_disk / GIB, hours, parallel_hours, warnings, hours_per_run)
+
+
+def _command_costs(missing: list[CommandJob], completed: list[RunFolder], out: Path) -> Costs:
+    """Only its own finished runs can tell what a user's program costs."""
+    if not completed:
+        return Costs(None, 0, 0, None, None, [], None)
+    hours = fmean((folder.read("trainer") or {}).get("seconds", 0) for folder in completed) / 3600
+    disk = max(size_of_folder(folder.path) for folder in completed)
+    parallel_runs = max(1, min([len(missing), *(_max_parallel_commands(job) for job in missing)]))
+    total_hours, total_disk = hours * len(missing), disk * len(missing)
+    warnings = _disk_warnings(total_disk, out)
+    return Costs(None, disk / GIB, total_disk / GIB, total_hours, total_hours / parallel_runs, warnings, hours)
+
+
+def _max_parallel_commands(job: CommandJob) -> int:
+    by_cores, gpus = machine.cores() // job.config.cpus, len(machine.gpu_indices())
+    return min(by_cores, gpus // job.gpus(gpus)) if job.gpus(gpus) else by_cores
+
+
+def _disk_warnings(needed: int, out: Path) -> list[str]:
+    free = shutil.disk_usage(next(path for path in (out, *out.absolute().parents) if os.path.exists(path))).free
+    return [f"The sweep needs about {needed / GIB:.0f} GiB of disk, and {out} has {free / GIB:.0f} free."] * (
+        needed > free
+    )
 
 
 def gpu_bytes(config: RunConfig, size: Size, capacity: float | None) -> float:
@@ -132,18 +155,18 @@ def _max_parallel_runs(train: TrainConfig) -> int:
 
 
 def _paces(
-    plan: Plan, missing: list[Job], started: dict[str, RunFolder], probe: Probe | None
+    jobs: list[Job], missing: list[Job], started: dict[str, RunFolder], probe: Probe | None
 ) -> dict[object, list[Pace]]:
     """The paces of timed runs, by config and by model."""
     timed: dict[object, list[Pace]] = {}
-    for job in plan.jobs.values():
+    for job in jobs:
         is_wanted = job.run_id in started and len(timed.get(id(job.config), ())) < RUNS_TIMED
         if is_wanted and (pace := pace_of(started[job.run_id])):
             timed.setdefault(id(job.config), []).append(pace)
             timed.setdefault(job.model, []).append(pace)
     for job in missing:
         if probe and job.model not in timed:
-            timed[job.model] = [probe(plan, job)]
+            timed[job.model] = [probe(job)]
     return timed
 
 

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from ablate.config import RunConfig
 from ablate.config.screening import Screening
+from ablate.planning.commands import CommandJob
 from ablate.records import files
 from ablate.records.checkpoints import Checkpoints
 from ablate.records.code_aliases import CodeAlias
@@ -115,3 +116,6 @@ class Job(Value):
         in_use = train.checkpoint_dir and files.is_locked(Path(train.checkpoint_dir) / self.run_id / ".lock")
         if not in_use and not train.keep_optimizer and (checkpoints := self.checkpoints(self.run_id)):
             checkpoints.prune(int(self.is_trunk))
+
+
+AnyJob = Job | CommandJob

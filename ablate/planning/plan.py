@@ -1,17 +1,23 @@
 """Builds the list of runs for a sweep spec. Planning writes nothing to disk."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ablate import machine
 from ablate.planning.candidates import Screen, screen_of
-from ablate.planning.checks import check_cells_differ, check_factors_combine, check_metric, check_same_evaluation
-from ablate.planning.job import Job
+from ablate.planning.checks import (
+    check_cells_differ,
+    check_command_sweep,
+    check_factors_combine,
+    check_metric,
+    check_same_evaluation,
+)
+from ablate.planning.job import AnyJob, Job
 from ablate.planning.model_size import size_of
-from ablate.planning.setups import Setup, SetupBuilder, differences, flat_config
+from ablate.planning.setups import AnySetup, Setup, SetupBuilder, differences, flat_config
 from ablate.planning.traps import inert, planning_traps, redundant
 from ablate.recipe.slots import OffPolicy, slots_of
 from ablate.recipe.trick import Trick
@@ -30,9 +36,9 @@ OFF_POLICY_ADVICE = (
 @dataclass(frozen=True)
 class Plan:
     manifest: Manifest
-    setups: dict[str, Setup]
+    setups: Mapping[str, AnySetup]
     """The setup of each run, by run id."""
-    jobs: dict[str, Job]
+    jobs: Mapping[str, AnyJob]
     """The job of each run, by run id, in launch order."""
     readers: tuple[FileReader, ...] = ()
     """The user's code in every arm, including arms that share their runs with another."""
@@ -64,7 +70,11 @@ class Plan:
     def trunks_of(self, run_ids: Iterable[str]) -> "Plan | None":
         """The plan of the shared first steps that these runs continue from, if they branch."""
         branches = [(self.setups[job.run_id], job.seed) for job in map(self.jobs.__getitem__, run_ids) if job.trunk]
-        trunks = {job.run_id: (setup, job) for setup, seed in branches if (job := setup.trunk_job(seed))}
+        trunks = {
+            job.run_id: (setup, job)
+            for setup, seed in branches
+            if isinstance(setup, Setup) and (job := setup.trunk_job(seed))
+        }
         return self.of_partial_jobs("shared steps", list(trunks.values())) if trunks else None
 
     def of_partial_jobs(self, label: str, jobs: list[tuple[Setup, Job]]) -> "Plan":
@@ -84,32 +94,40 @@ class Plan:
 def make_plan(spec: Spec, has_gpus: bool | None = None) -> Plan:
     """`has_gpus` resolves `train.device: auto`. It defaults to whether this machine has GPUs."""
     builder, seeding = SetupBuilder(spec, bool(machine.gpus()) if has_gpus is None else has_gpus), spec.seeding
+    if spec.is_command:
+        check_command_sweep(spec)
     layer_stacks = [(cell, *arm.layers) for _, cell in spec.cells for arm in spec.arms.values()]
     check_overrides_keep_differences(
         spec,
         [builder.draft(*layers) for layers in layer_stacks],
         [builder.draft(*layers, spec.overrides) for layers in layer_stacks],
     )
-    entries: list[tuple[Setup, dict[str, Any]]] = []
+    entries: list[tuple[AnySetup, dict[str, Any]]] = []
     needs_seeds = len(spec.arms) > 1 and not spec.design.fractional and not seeding.baseline_seeds
     traps = few_seeds(len(seeding.seeds), has_spread=bool(seeding.spread)) if needs_seeds else []
-    cells: list[list[Setup]] = []
-    screens = []
+    cells: list[list[AnySetup]] = []
+    screens: list[Screen] = []
     for cell, layer in spec.cells:
-        arms = {arm: builder.setup(arm, cell, layer, *_best_trial_layers(spec, arm, cell)) for arm in spec.arms}
-        screens.append(screen_of(arms[spec.baseline], _changes(spec, builder, arms, layer)))
-        if steps := seeding.branch_at:
-            arms = {name: builder.branched(setup, arms[spec.baseline], steps) for name, setup in arms.items()}
+        arms = {arm: builder.any_setup(arm, cell, layer, *_best_trial_layers(spec, arm, cell)) for arm in spec.arms}
+        changes = _changes(spec, builder, arms, layer)
+        if own := {name: setup for name, setup in arms.items() if isinstance(setup, Setup)}:
+            pairs = [(one, other) for one, other in changes if isinstance(one, Setup) and isinstance(other, Setup)]
+            screens.append(screen_of(own[spec.baseline], pairs))
+            arms |= _branched_and_checked(spec, builder, own)
         cells.append(list(arms.values()))
         for name, setup in arms.items():
-            check_same_evaluation(setup, arms[spec.baseline], spec)
-            check_metric(setup, spec)
             entries.append((setup, _variant_fields(spec, setup, arms[spec.arms[name].against or spec.baseline])))
         cell_traps = planning_traps(spec, arms, layer)
         traps += [Trap(kind=kind, arm=arm, cell=cell, message=message) for arm, kind, message in cell_traps]
     check_cells_differ(cells, spec)
-    notes = [*spec.design.notes, *(note for setup, _ in entries for note in _notes(setup))]
-    tricks = {type(trick) for setup, _ in entries for trick in setup.config.recipe()}
+    own_setups = [setup for setup, _ in entries if isinstance(setup, Setup)]
+    notes = [*spec.design.notes, *(note for setup in own_setups for note in _notes(setup))]
+    if spec.is_command and spec.space:
+        notes.append(
+            f"The search chooses settings by {spec.criterion.metric}, which also scores the final runs. Those have "
+            "fresh seeds but the same problems, so the settings may do less well on other problems."
+        )
+    tricks = {type(trick) for setup in own_setups for trick in setup.config.recipe()}
     manifest_fields = {
         "traps": traps,
         "notes": list(dict.fromkeys(notes)),
@@ -131,14 +149,25 @@ def make_plan(spec: Spec, has_gpus: bool | None = None) -> Plan:
     )
 
 
-def _changes(spec: Spec, builder: SetupBuilder, arms: dict[str, Setup], cell: Layer) -> list[tuple[Setup, Setup]]:
+def _branched_and_checked(spec: Spec, builder: SetupBuilder, arms: dict[str, Setup]) -> dict[str, Setup]:
+    if steps := spec.seeding.branch_at:
+        arms = {name: builder.branched(setup, arms[spec.baseline], steps) for name, setup in arms.items()}
+    for setup in arms.values():
+        check_same_evaluation(setup, arms[spec.baseline], spec)
+        check_metric(setup, spec)
+    return arms
+
+
+def _changes(
+    spec: Spec, builder: SetupBuilder, arms: dict[str, AnySetup], cell: Layer
+) -> list[tuple[AnySetup, AnySetup]]:
     """Each arm with the one that it is compared with. In a fractional factorial, each factor with the baseline."""
     baseline = arms[spec.baseline]
     if not spec.design.fractional:
         compared = {name: arm for name, arm in spec.arms.items() if name != spec.baseline and arm.role != "noise"}
         return [(arms[name], arms[arm.against or spec.baseline]) for name, arm in compared.items()]
     factors = [
-        replace(builder.setup(spec.baseline, baseline.cell, cell, layer), arm=name)
+        replace(builder.any_setup(spec.baseline, baseline.cell, cell, layer), arm=name)
         for name, layer in spec.design.fractional.items()
     ]
     if idle := next((setup.arm for setup in factors if setup.ingredients == baseline.ingredients), None):
@@ -156,30 +185,30 @@ def _trick_note(kind: type[Trick]) -> TrickNote:
 
 
 def assemble(
-    spec: Spec, entries: Sequence[tuple[Setup, dict[str, Any]]], seeds: Sequence[int], **manifest_fields: Any
+    spec: Spec, entries: Sequence[tuple[AnySetup, dict[str, Any]]], seeds: Sequence[int], **manifest_fields: Any
 ) -> Plan:
     """Build a plan. Each entry pairs a setup with the remaining fields of its `Variant`."""
     variants: list[Variant] = []
-    setups: dict[str, Setup] = {}
-    jobs: dict[str, Job] = {}
+    setups: dict[str, AnySetup] = {}
+    jobs: dict[str, AnyJob] = {}
+    readers: list[FileReader] = []
     for setup, fields in entries:
-        variant_jobs = {job.run_id: job for job in map(setup.job, fields.get("seeds") or seeds)}
+        variant_jobs = {job.run_id: job for job in (setup.job(seed) for seed in fields.get("seeds") or seeds)}
         setup_fields = {
             "arm": setup.arm,
             "cell": setup.cell,
             "config": flat_config(setup.config),
             "run_ids": list(variant_jobs),
+            "evaluation_steps": setup.config.evaluation_steps() if isinstance(setup, Setup) else [0],
         }
-        variants.append(
-            Variant.model_validate(setup_fields | {"evaluation_steps": setup.config.evaluation_steps()} | fields)
-        )
+        variants.append(Variant.model_validate(setup_fields | fields))
+        readers += file_readers(setup.config, setup.ingredients) if isinstance(setup, Setup) else []
         setups |= dict.fromkeys(variant_jobs, setup)
         jobs |= variant_jobs
     spec_fields = {name: getattr(spec, name) for name in ("name", "question", "command", "criterion", "baseline")}
     plan_fields = {"profile": spec.profile.name, "seeds": list(seeds), "variants": variants}
     manifest = Manifest.model_validate(spec_fields | plan_fields | manifest_fields)
-    readers = tuple(reader for setup, _ in entries for reader in file_readers(setup.config, setup.ingredients))
-    return Plan(manifest, setups, {run_id: jobs[run_id] for _, _, run_id in manifest.runs()}, readers)
+    return Plan(manifest, setups, {run_id: jobs[run_id] for _, _, run_id in manifest.runs()}, tuple(readers))
 
 
 def _search_for(spec: Spec, arm: str, cell: Cell) -> Search | None:
@@ -194,12 +223,12 @@ def _best_trial_layers(spec: Spec, arm: str, cell: Cell) -> list[Layer]:
     return [spec.layer(spec.space.settings(search.trials[search.best].settings))]
 
 
-def _variant_fields(spec: Spec, setup: Setup, against: Setup) -> dict[str, Any]:
+def _variant_fields(spec: Spec, setup: AnySetup, against: AnySetup) -> dict[str, Any]:
     arm = spec.arms[setup.arm]
     return {
         "differences": differences(setup, against),
         "seeds": spec.seeding.own_seeds(arm, is_baseline=setup.arm == spec.baseline),
-        "parameters": size_of(Path(setup.model.folder)).parameters or None,
+        "parameters": (isinstance(setup, Setup) and size_of(Path(setup.model.folder)).parameters) or None,
         "against": arm.against,
         "role": arm.role,
         "factors": arm.factors,

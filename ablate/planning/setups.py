@@ -6,8 +6,10 @@ from typing import Any
 
 from ablate import model_traits
 from ablate.config import RunConfig
+from ablate.config.command import CommandConfig
 from ablate.config.rewards import FunctionReward
 from ablate.errors import InputError, Origin
+from ablate.planning.commands import CommandSetup, command_setup
 from ablate.planning.job import Job
 from ablate.records.code_aliases import CodeAlias
 from ablate.records.manifest import Cell, Difference, flatten
@@ -20,7 +22,10 @@ from ablate.spec.settings import Layer
 from ablate.spec.spec import Spec
 from ablate.tasks.dataset import Dataset, load_dataset
 
-UNHASHED = ("log.", "train.checkpoint", "train.keep_", "train.max_reward_errors", "rollout.gpu_memory")
+UNHASHED = (
+    *("log.", "train.checkpoint", "train.keep_", "train.max_reward_errors", "rollout.gpu_memory"),
+    *("command.logs", "command.cpus", "command.resume", "command.inputs"),
+)
 SCHEDULE_KEYS = ("train.steps", "train.warmup", "train.schedule")
 SWITCHABLE = (
     "tricks.",
@@ -64,6 +69,9 @@ class Setup:
         )
 
 
+AnySetup = Setup | CommandSetup
+
+
 class SetupBuilder:
     """Builds setups, loading each model and each dataset only once."""
 
@@ -78,8 +86,15 @@ class SetupBuilder:
         source = Origin(self._spec.entries["arms"].origin.source)
         return stack(self._spec.profile, [self._spec.base, *layers], source)
 
-    def setup(self, arm: str, cell: Cell, layer: Layer, *extra_layers: Layer) -> Setup:
+    def any_setup(self, arm: str, cell: Cell, layer: Layer, *extra_layers: Layer) -> AnySetup:
         """`extra_layers` are applied on top of the arm's own layers."""
+        spec = self._spec
+        if not spec.is_command:
+            return self.setup(arm, cell, layer, *extra_layers)
+        return command_setup(spec, arm, cell, self.draft(layer, *spec.arms[arm].layers, *extra_layers, spec.overrides))
+
+    def setup(self, arm: str, cell: Cell, layer: Layer, *extra_layers: Layer) -> Setup:
+        """The setup for ablate's own trainer."""
         spec = self._spec
         draft = self.draft(layer, *spec.arms[arm].layers, *extra_layers, spec.overrides)
         baseline = self.draft(layer, *spec.arms[spec.baseline].layers, spec.overrides)
@@ -143,7 +158,9 @@ class SetupBuilder:
         return self._datasets[key]
 
 
-def flat_config(config: RunConfig) -> dict[str, Any]:
+def flat_config(config: RunConfig | CommandConfig) -> dict[str, Any]:
+    if isinstance(config, CommandConfig):
+        return config.flat()
     sources = {"train", "validation", "eval"}
     settings = config.model_dump(
         mode="json", exclude={"tricks": True, "plugins": True, "prefix": True, "data": sources}
@@ -158,7 +175,7 @@ def flat_config(config: RunConfig) -> dict[str, Any]:
     return flatten({"tricks": tricks, **settings})
 
 
-def differences(setup: Setup, other: Setup) -> list[Difference]:
+def differences(setup: AnySetup, other: AnySetup) -> list[Difference]:
     arm_config, other_config = flat_config(setup.config), flat_config(other.config)
     changed = [key for key in other_config | arm_config if arm_config.get(key) != other_config.get(key)]
     return [Difference(key=key, baseline=other_config.get(key), arm=arm_config.get(key)) for key in changed]

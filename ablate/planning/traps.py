@@ -1,27 +1,28 @@
 """Detects the traps that are visible before anything runs. Each message gives the evidence and what to do."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ablate.planning.setups import UNHASHED, Setup, differences
+from ablate.planning.setups import UNHASHED, AnySetup, Setup, differences
 from ablate.recipe.trick import Trick
+from ablate.spec.command import ACCUMULATED
 from ablate.spec.settings import RELATIVE_KEY, REWARD_KEYS, SOURCE_KEYS, TRICK, Layer
 from ablate.spec.spec import Spec
 
 KindsAndMessages = Iterator[tuple[str, str]]
 
 
-def planning_traps(spec: Spec, arms: dict[str, Setup], cell: Layer) -> Iterator[tuple[str, str, str]]:
+def planning_traps(spec: Spec, arms: Mapping[str, AnySetup], cell: Layer) -> Iterator[tuple[str, str, str]]:
     """Yield the arm, kind and message of each trap in one cell."""
-    first_by_ingredients: dict[str, Setup] = {}
+    first_by_ingredients: dict[str, AnySetup] = {}
     awaits_search = bool(spec.space) and not spec.searches
     for name in dict.fromkeys((spec.baseline, *arms)):
         setup, arm = arms[name], spec.arms[name]
         traps = [*_trick_traps(setup), *_cell_traps(setup, cell)]
         traps += _failed_trials(spec, setup)
         if name == spec.baseline:
-            traps += _data_traps(setup, spec)
+            traps += _data_traps(setup, spec) if isinstance(setup, Setup) else []
         elif not arm.generated:
             traps += _confounded(setup, arms[spec.baseline], spec)
         original = first_by_ingredients.setdefault(repr(_effective_ingredients(setup)), setup)
@@ -30,31 +31,32 @@ def planning_traps(spec: Spec, arms: dict[str, Setup], cell: Layer) -> Iterator[
         yield from ((name, kind, message) for kind, message in traps)
 
 
-def redundant(setup: Setup) -> dict[str, str]:
+def redundant(setup: AnySetup) -> dict[str, str]:
     """Return the tricks that the rest of the recipe makes redundant, with the reason for each."""
     return {trick.name: reason for trick, others in _tricks_with_others(setup) if (reason := trick.redundant(others))}
 
 
-def inert(setup: Setup) -> dict[str, str]:
+def inert(setup: AnySetup) -> dict[str, str]:
     """Return the tricks that can have no effect with these training settings, with the reason for each."""
+    if not isinstance(setup, Setup):
+        return {}
     return {
         trick.name: reason for trick, _ in _tricks_with_others(setup) if (reason := trick.idle(setup.config.workload()))
     }
 
 
-def _tricks_with_others(setup: Setup) -> list[tuple[Trick, tuple[Trick, ...]]]:
+def _tricks_with_others(setup: AnySetup) -> list[tuple[Trick, tuple[Trick, ...]]]:
     tricks = setup.draft.tricks().values()
     return [(trick, tuple(other for other in tricks if other is not trick)) for trick in tricks]
 
 
-def _effective_ingredients(setup: Setup) -> dict[str, Any]:
+def _effective_ingredients(setup: AnySetup) -> dict[str, Any]:
     redundant_tricks = redundant(setup)
-    return setup.ingredients | {
-        "tricks": {key: trick for key, trick in setup.ingredients["tricks"].items() if key not in redundant_tricks}
-    }
+    tricks = setup.ingredients.get("tricks", {})
+    return setup.ingredients | {"tricks": {key: trick for key, trick in tricks.items() if key not in redundant_tricks}}
 
 
-def _duplicate_traps(setup: Setup, original: Setup) -> KindsAndMessages:
+def _duplicate_traps(setup: AnySetup, original: AnySetup) -> KindsAndMessages:
     if setup.ingredients == original.ingredients:
         yield (
             "identical",
@@ -67,16 +69,16 @@ def _duplicate_traps(setup: Setup, original: Setup) -> KindsAndMessages:
     yield "same_algorithm", f"This arm is the same algorithm as {original.arm}. {reasons} Keep it only as a control."
 
 
-def _trick_traps(setup: Setup) -> KindsAndMessages:
+def _trick_traps(setup: AnySetup) -> KindsAndMessages:
     for trick, others in _tricks_with_others(setup):
-        has_components = "components" in trick.needs and len(setup.config.rewards) > 1
+        has_components = "components" in trick.needs and len(setup.draft.value("rewards")) > 1
         if not has_components and (reason := trick.caution(others)):
             yield "misleading", f"With {trick.name}, {reason}"
     for name, reason in inert(setup).items():
         yield "inert", f"{name} can have no effect: {reason}"
 
 
-def _failed_trials(spec: Spec, setup: Setup) -> KindsAndMessages:
+def _failed_trials(spec: Spec, setup: AnySetup) -> KindsAndMessages:
     searches = [search for search in spec.searches if (search.arm, search.cell) == (setup.arm, setup.cell)]
     if failed := [trial for search in searches for trial in search.trials if trial.state == "failed"]:
         yield (
@@ -87,24 +89,24 @@ def _failed_trials(spec: Spec, setup: Setup) -> KindsAndMessages:
         )
 
 
-def _cell_traps(setup: Setup, cell: Layer) -> KindsAndMessages:
+def _cell_traps(setup: AnySetup, cell: Layer) -> KindsAndMessages:
     for key, setting in (cell.conditions | cell.settings).items():
         # A percentage such as 50% has been resolved to a token count, so compare origins instead of values.
         is_unchanged = key == RELATIVE_KEY and setup.draft.origin(key) is setting.origin
         if (
             not is_unchanged
-            and key not in (*SOURCE_KEYS, *REWARD_KEYS)
+            and key not in (*SOURCE_KEYS, *REWARD_KEYS, *ACCUMULATED)
             and (used := setup.draft.value(key)) != setting.value
         ):
             yield "mislabelled", f"The cell says {key}={setting.value}, but the arm or the command line sets {used}."
 
 
-def _confounded(setup: Setup, baseline: Setup, spec: Spec) -> KindsAndMessages:
+def _confounded(setup: AnySetup, baseline: AnySetup, spec: Spec) -> KindsAndMessages:
     """Flag an arm under `arms` that changes several things, when its name mentions only some of them."""
     padded_name = re.sub(r"[^a-z0-9]+", "_", f"_{setup.arm}_".lower())
     searched = spec.space.dimensions if spec.space else ()
     changed = [change for change in differences(setup, baseline) if not change.key.startswith((*UNHASHED, *searched))]
-    unnamed = [change for change in changed if f"_{change.key.rpartition('.')[2]}_" not in padded_name]
+    unnamed = [change for change in changed if f"_{change.key.rpartition('.')[2].lstrip('-+')}_" not in padded_name]
     tricks = [change for change in changed if change.key.startswith(TRICK)]
     # Skip the model and data keys, since they make up a condition. Other settings that a condition brings still count.
     settings = [change for change in unnamed if not change.key.startswith((TRICK, "model.", *SOURCE_KEYS))]

@@ -95,7 +95,7 @@ class Survey:
                 if _is_behind_link(path, self._out):
                     size, reason = 0, "behind a symbolic link"
                 else:
-                    size, reason = _size_of(path), self._reason_to_keep(folder, status, path, kind)
+                    size, reason = size_of_folder(path), self._reason_to_keep(folder, status, path, kind)
                 items.append(Item(path, kind, folder, status, sweeps, size, reason))
         return items
 
@@ -182,7 +182,7 @@ def _is_behind_link(path: Path, out: Path) -> bool:
     return path.resolve() != out.resolve() / path.relative_to(out)
 
 
-def _size_of(folder: Path) -> int:
+def size_of_folder(folder: Path) -> int:
     """The bytes that deleting the folder would free. A file with other hard links frees none."""
     size = 0
     for parent, _, names in os.walk(folder):

@@ -114,6 +114,11 @@ class Variant(Record):
     parameters: int | None = None
     """An estimate of the model's size."""
 
+    @property
+    def is_command(self) -> bool:
+        """Whether its runs are the user's own program. Their logs then say at which steps they are evaluated."""
+        return "command.run" in self.config
+
 
 class TrickNote(Record):
     """What a report needs to know about a trick, because it never imports one."""

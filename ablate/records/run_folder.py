@@ -32,6 +32,8 @@ class RunFolder:
     def __init__(self, out: Path, run_id: str) -> None:
         self.path = out / STORE / run_id
         self.log = self.path / "log.txt"
+        self.output = self.path / "output"
+        """The folder that a user's program writes to."""
         self.final_weights = self.path / "checkpoint" / "final"
         self.partial_weights = self.final_weights.with_name(".partial-final")
         self._lock = self.path / ".lock"
@@ -83,9 +85,14 @@ class RunFolder:
 
     def steps_done(self) -> int:
         try:
-            return max(0, (self.path / "metrics.jsonl").read_bytes().count(b"\n") - 1)
-        except FileNotFoundError:
+            return int(next(files.read_lines_backwards(self.path / "metrics.jsonl"), {"step": 0})["step"])
+        except files.DamagedError:
             return 0
+
+    def planned_steps(self) -> int:
+        """The length of a run of a user's program, if its log has told it. Otherwise 0."""
+        trainer = self.read("trainer") or {}
+        return int(trainer.get("planned_steps") or (trainer.get("exit") == 0 and trainer.get("last_step")) or 0)
 
     def keep_weights(self) -> None:
         """Publish `partial_weights` as the run's final weights."""
@@ -96,6 +103,8 @@ class RunFolder:
         """Raise an `InputError` unless the final weights are as the run left them."""
         if (status := self.outcome().status) not in RESULTS or status == "diverged":
             raise InputError(f"run {self.path.name} is {status}, and has no final weights.")
+        if self.read("trainer") is not None:
+            raise InputError(f"run {self.path.name} ran a command. What that saved is in {self.output}.")
         if not self.final_weights.is_dir():
             train = (self.read("config") or {}).get("config", {}).get("train", {})
             was_kept = train.get("keep_weights", True)

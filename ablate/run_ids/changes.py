@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ablate.config import RunConfig
+from ablate.config.command import CommandConfig
 from ablate.records.manifest import flatten, show
 from ablate.run_ids.history import essentials
 
@@ -17,8 +18,16 @@ CORRECTIONS = {
 }
 
 
-def changed_ingredients(record: Mapping[str, Any], config: RunConfig, ingredients: Mapping[str, Any]) -> list[str]:
+def changed_ingredients(
+    record: Mapping[str, Any], config: RunConfig | CommandConfig, ingredients: Mapping[str, Any]
+) -> list[str]:
     """A phrase for each difference between a stored run's config.json and a planned run."""
+    if ("command" in record["config"]) != isinstance(config, CommandConfig):
+        return ["the trainer"]
+    if isinstance(config, CommandConfig):
+        old, new = CommandConfig.model_validate(record["config"]["command"]).flat(), config.flat()
+        keys = [key for key in _differing(old, new) if key.split(".")[1] in ("run", "args", "options", "env", "gpus")]
+        return [*keys, *(f"the file {path}" for path in _differing(record["hashed"]["files"], ingredients["files"]))]
     hashed, configs = essentials(record["hashed"]), (record["config"], config.model_dump(mode="json"))
     old_files, new_files = (
         {path: digest for digests in each.get("inputs", {}).values() for path, digest in digests.items()}

@@ -120,7 +120,8 @@ def aliases_in(record: Mapping[str, Any]) -> Iterator[CodeAlias]:
 
 
 def _has_users_code(record: Mapping[str, Any]) -> bool:
-    return bool(record["config"]["plugins"] or _reward_files(record["config"]))
+    config = record["config"]
+    return "command" not in config and bool(config["plugins"] or _reward_files(config))
 
 
 def _reward_files(config: Mapping[str, Any]) -> list[dict[str, Any]]:

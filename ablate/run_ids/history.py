@@ -118,7 +118,7 @@ class History:
         labels: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
         for hashed in (record["hashed"] for record in self._records("config")):
             for part in REWARD_PARTS:
-                for kind, settings, _ in hashed[part]:
+                for kind, settings, _ in hashed.get(part, ()):  # A command has no rewards.
                     own = {key: settings[key] for key in LABELS if key in settings}
                     labels[short_hash([part, kind, _unlabelled(settings)])][repr(own)] = own
         return {key: [each[text] for text in sorted(each)] for key, each in labels.items()}

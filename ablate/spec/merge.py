@@ -12,6 +12,7 @@ from ablate.errors import InputError, Origin, unknown
 from ablate.recipe.recipe import Recipe
 from ablate.recipe.registry import Catalogue
 from ablate.recipe.trick import Trick, Workload
+from ablate.spec.command import ACCUMULATED
 from ablate.spec.profile import Profile
 from ablate.spec.settings import (
     DOTTED,
@@ -63,8 +64,10 @@ def stack(profile: Profile, layers: Sequence[Layer], source: Origin) -> Draft:
                 settings[key] = Setting(
                     math.ceil(inherited * int(setting.value.removesuffix("%")) / 100), setting.origin
                 )
-                continue
-            settings[key] = merge_source(key, earlier, setting) if key in SOURCE_KEYS else setting
+            elif key in ACCUMULATED and earlier:
+                settings[key] = Setting([*earlier.value, *setting.value], setting.origin)
+            else:
+                settings[key] = merge_source(key, earlier, setting) if key in SOURCE_KEYS else setting
         _stack_tricks(settings, layer)
     return Draft(conditions, settings, source)
 

@@ -9,6 +9,7 @@ import inspect
 import json
 from collections.abc import Callable, Mapping
 
+from ablate.config.command import CommandConfig
 from ablate.config.rewards import KINDS, FunctionReward
 from ablate.config.sources import RowRange, Source
 from ablate.errors import Origin
@@ -16,6 +17,7 @@ from ablate.recipe.registry import Catalogue, catalogue
 from ablate.records.claims import Claim
 from ablate.records.manifest import Criterion, Looks, Pilot
 from ablate.spec import reward_specs
+from ablate.spec.command import COMMAND, ENV, OPTIONS
 from ablate.spec.designs import MAX_FACTORS
 from ablate.spec.json_schema import (
     NULL,
@@ -54,11 +56,12 @@ from ablate.spec.space import Budget, SearchRange
 from ablate.spec.spec import ARM_KEYS, SPEC_KEYS
 from ablate.values import Value
 
+COMMAND_PATTERNS: Schemas = {prefix_pattern(f"{OPTIONS}."): {}, prefix_pattern(f"{ENV}."): SINGLE}
 CONTROLS = ("noise", "random_reward")
 DESCRIPTIONS = {
     "name": "The name of the report's folder. Defaults to the file's name.",
     "question": "The report's title.",
-    "profile": "The name of a built-in profile, or the path of a profile file. Defaults to lab.",
+    "profile": "A built-in profile's name, or a profile file. Defaults to lab, or to own with a command.",
     "plugins": "Python files with your own tricks.",
     "base": "Settings shared by every arm.",
     "arms": "Each arm's name and settings.",
@@ -88,11 +91,12 @@ def sweep_schema() -> Schema:
     profiles = sorted(path.stem for path in (SHIPPED / "profiles").glob("*.yaml"))
     conditions = _conditions(profiles)
     plugin_edit = rf"^tricks\.(?!{first_segment_pattern(known.tricks)})"
-    custom_condition = f"^(?!{first_segment_pattern([*SECTIONS, *TRICK_KEYS, *REWARD_KEYS, *conditions])})"
-    keys = _config_keys(definitions) | _trick_keys(known, definitions)
+    custom_condition = f"^(?!{first_segment_pattern([*SECTIONS, COMMAND, *TRICK_KEYS, *REWARD_KEYS, *conditions])})"
+    keys = _config_keys(definitions) | _command_keys(definitions) | _trick_keys(known, definitions)
     keys |= {name: any_of(values, TEXT) for name, values in conditions.items()}
     patterns = {
         prefix_pattern(OPTION): TEXT,
+        **COMMAND_PATTERNS,
         plugin_edit + "[^.]+$": {"type": "boolean"},
         plugin_edit + r"[^.]+\.": {},
         custom_condition: TEXT,
@@ -236,6 +240,22 @@ def _config_keys(definitions: _Definitions) -> Schemas:
             section_schema["patternProperties"] = {prefix_pattern(OPTION.removeprefix(prefix)): TEXT}
         keys[section] = definitions.add(section, section_schema)
     return keys
+
+
+def _command_keys(definitions: _Definitions) -> Schemas:
+    words, fields = one_or_list(SINGLE), field_schemas(CommandConfig)
+    as_written = {
+        "run": one_or_list(SINGLE, min_items=1),
+        **dict.fromkeys(("args", "inputs"), any_of(words, NULL)),
+        "options": {"type": ["object", "null"]},
+        "env": {"type": ["object", "null"], "additionalProperties": SINGLE},
+        "logs": {"type": ["string", "null"], "pattern": r"^\{out\}(/|$)"},
+    }
+    fields = fields | {name: each | {"description": fields[name]["description"]} for name, each in as_written.items()}
+    keys = {name: definitions.add(f"{COMMAND}.{name}", schema) for name, schema in fields.items()}
+    patterns = {pattern.replace(rf"{COMMAND}\.", ""): schema for pattern, schema in COMMAND_PATTERNS.items()}
+    section = definitions.add(COMMAND, object_schema(keys, optional=False) | {"patternProperties": patterns})
+    return {f"{COMMAND}.{name}": schema for name, schema in keys.items()} | {COMMAND: section}
 
 
 def _source_parts() -> Schemas:

@@ -16,6 +16,7 @@ from ablate.config.sources import PLACES, RowRange, Source
 from ablate.errors import InputError, Origin, unknown
 from ablate.recipe.registry import Catalogue, catalogue
 from ablate.recipe.trick import Trick
+from ablate.spec.command import COMMAND, is_command_key, read_command
 from ablate.spec.paths import data_paths, resolve_path
 from ablate.spec.reward_specs import read_rewards
 from ablate.spec.yaml_nodes import Node
@@ -78,6 +79,9 @@ class Layer:
             if node.text() not in self._allowed_conditions[key]:
                 raise node.error(unknown(key, node.text(), self._allowed_conditions[key]))
             self.conditions[key] = Setting(node.text(), node.origin)
+        elif is_command_key(key):
+            for setting in read_command(key, node):
+                self._set(*setting)
         elif key in TRICK_KEYS:
             self._add_tricks(key, node)
         elif key.startswith(TRICK):
@@ -197,7 +201,8 @@ class Layer:
             return f"unknown key {key!r}. Did you mean {TRICK + key!r}?"
         if candidates := [full_key for full_key in KEYS if full_key.endswith("." + key.rpartition(".")[2])]:
             return f"unknown key {key!r}. Did you mean {(get_close_matches(key, candidates, 1) or candidates)[0]!r}?"
-        return unknown("key", key, [*KEYS, *TRICK_KEYS, *self._allowed_conditions, *([] if "." in key else SECTIONS)])
+        sections = [] if "." in key else [*SECTIONS, COMMAND]
+        return unknown("key", key, [*KEYS, *TRICK_KEYS, *self._allowed_conditions, *sections])
 
 
 def _start_at(node: Node) -> int:

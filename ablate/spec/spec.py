@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from ablate.records.claims import Claim
 from ablate.records.follow_up import Template
 from ablate.records.manifest import Cell, Criterion, Search, folder_name
 from ablate.spec.claims import read_claims
+from ablate.spec.command import has_command
 from ablate.spec.designs import BASELINE, Arm, Design, Designer
 from ablate.spec.merge import stack
 from ablate.spec.paths import existing_file
@@ -75,6 +77,17 @@ class Spec:
     def arms(self) -> dict[str, Arm]:
         return self.design.arms
 
+    @cached_property
+    def is_command(self) -> bool:
+        """Whether the runs are the user's own program."""
+        layers = [self.profile.base, *(layer for _, layer in (*self.profile.cases, *self.cells))]
+        layers += [self.base, self.overrides, *(layer for arm in self.arms.values() for layer in arm.layers)]
+        return has_command(key for layer in layers for key in layer.settings)
+
+    def need_own_trainer(self, feature: str, origin: Origin | None = None) -> None:
+        if self.is_command:
+            raise InputError(f"{feature} needs ablate's own trainer, and this sweep runs a command.", origin)
+
     def layer(self, settings: dict[str, Node]) -> Layer:
         return Layer(settings, self.profile.conditions, self.folder, self.base.known)
 
@@ -108,7 +121,10 @@ def load_spec(
     if profile is not None:
         loaded_profile = load_profile(profile, Path(), Origin("--profile"))
     else:
-        loaded_profile = load_profile(_text(entries["profile"], "lab"), path.parent, entries["profile"].origin)
+        default_profile = "own" if has_command(entries["base"].mapping()) else "lab"
+        loaded_profile = load_profile(
+            _text(entries["profile"], default_profile), path.parent, entries["profile"].origin
+        )
     known = load_catalogue(entries["plugins"].items(), path.parent)
     arguments = parse_overrides(overrides)
     axes = entries["across"].mapping() | {

@@ -110,6 +110,7 @@ class _Reader:
             context = f" ({error.context}{start or ''})" if error.context else ""
             message = f"this is not valid YAML: {error.problem}{context}."
             message += f" {USE_SINGLE_QUOTES}" if "escape" in str(error.problem) else ""
+            message += " Put text that contains { in quotes." * ("but got '{'" in str(error.problem))
             raise InputError(message, self._origin(error.problem_mark, key)) from None
         except yaml.YAMLError as error:
             raise InputError(f"this is not valid YAML: {str(error).splitlines()[0]}.", Origin(self._source)) from None

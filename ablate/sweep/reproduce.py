@@ -26,6 +26,11 @@ from ablate.tasks.dataset import load_dataset
 def stored_job(folder: RunFolder) -> Job:
     """Rebuild the job that produced this run. A hub model is pinned to the commit that the run used."""
     record = _record(folder)
+    if "command" in record["config"]:
+        raise InputError(
+            f"run {folder.path.name} ran a command, and this needs ablate's own trainer. The first lines of "
+            f"{folder.log} show the command."
+        )
     config, hashed = relocated(record["config"], folder.path.parents[1]), record["hashed"]
     commit = hashed["model"] if len(hashed["model"]) == 40 else None  # A folder's hash is longer than a commit hash.
     model = model_source.locate(config.model.path, commit)

@@ -31,6 +31,7 @@ LOOKS = [3, 4, 5, 6, 8]
 
 def screen(spec: Spec, launcher: Launcher, out: Path, steps: Sequence[int], *, catalogue: bool, rerun: bool) -> Ranking:
     """`steps` may be empty, for the default points."""
+    spec.need_own_trainer("a screen")
     branch_at, spec = spec.seeding.branch_at, replace(spec, out=out, seeding=replace(spec.seeding, branch_at=None))
     spec = _with_catalogue(spec, launcher.has_gpus()) if catalogue else spec
     plan = make_plan(spec, launcher.has_gpus())

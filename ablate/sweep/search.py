@@ -15,7 +15,7 @@ from ablate.errors import InputError, LauncherError
 from ablate.files_read import READINGS
 from ablate.launch.execute import Executor
 from ablate.planning.plan import Plan, assemble
-from ablate.planning.setups import Setup, SetupBuilder
+from ablate.planning.setups import AnySetup, Setup, SetupBuilder
 from ablate.records import files
 from ablate.records.manifest import TRIALS, Cell, Search, Trial, label_in
 from ablate.run_ids import code, ingredients
@@ -47,7 +47,7 @@ class Subject:
 class TrialState:
     subject: Subject
     proposed: ProposedTrial
-    setup: Setup | None = None
+    setup: AnySetup | None = None
     outcome: tuple[str, float | None, str] | None = None
     """The trial's final state, score and reason, once they are known."""
 
@@ -63,11 +63,12 @@ class Searcher:
         self._origin = next(iter(spec.space.nodes.values())).origin
         self._journal = out / spec.name / JOURNAL
         metric = spec.criterion.metric
-        if metric.startswith("validation/"):
+        if metric.startswith("validation/") and not spec.is_command:
             raise spec.entries["metric"].error(
                 "the search selects on the validation problems, so they cannot also confirm its result."
             )
-        metric = f"validation/{metric.rpartition('/')[2]}" if metric.startswith("eval/") else metric
+        if metric.startswith("eval/") and not spec.is_command:
+            metric = f"validation/{metric.rpartition('/')[2]}"
         self._criterion = spec.criterion.model_copy(update={"metric": metric})
         self._subjects = [self._subject(arm, *cell) for cell in spec.cells for arm in spec.searched_arms()]
 
@@ -181,6 +182,16 @@ class Searcher:
         return "failed", None, reason
 
     def _subject(self, arm: str, cell: Cell, layer: Layer) -> Subject:
+        validation = self._spec.layer({}) if self._spec.is_command else self._validation(arm, cell, layer)
+        run_ingredients = self._builder.any_setup(arm, cell, layer, validation).ingredients
+        scoring = self._criterion.model_dump(include={"metric", "goal", "score_last"})
+        space = [repr(self._space.dimensions), self._space.trials == self._space.grid_size, self._trick_digests()]
+        space.append(self._space.budget.prune)
+        digest = ingredients.run_id({"run": run_ingredients, "scoring": scoring, "space": space}, len(self._seeds))
+        return Subject(arm, cell, layer, validation, f"{label_in(arm, cell)} {digest}")
+
+    def _validation(self, arm: str, cell: Cell, layer: Layer) -> Layer:
+        """The settings that give the trials their validation problems."""
         base_setup = self._builder.setup(arm, cell, layer)
         self._check_same_evaluation(base_setup, layer)
         data = base_setup.config.data
@@ -189,15 +200,9 @@ class Searcher:
         # A generated task has a validation split. Use the split of the task that is evaluated.
         source = next((eval_source for eval_source in data.eval if eval_source.task), data.train)
         parts = {} if data.validation else source.model_dump(include={"task", "size"}, exclude_none=True)
-        validation = self._spec.layer(
+        return self._spec.layer(
             {f"data.validation.{key}": Node(value, self._origin, str(value)) for key, value in parts.items()}
         )
-        run_ingredients = self._builder.setup(arm, cell, layer, validation).ingredients
-        scoring = self._criterion.model_dump(include={"metric", "goal", "score_last"})
-        space = [repr(self._space.dimensions), self._space.trials == self._space.grid_size, self._trick_digests()]
-        space.append(self._space.budget.prune)
-        digest = ingredients.run_id({"run": run_ingredients, "scoring": scoring, "space": space}, len(self._seeds))
-        return Subject(arm, cell, layer, validation, f"{label_in(arm, cell)} {digest}")
 
     def _check_same_evaluation(self, base_setup: Setup, layer: Layer) -> None:
         for key, dimension in self._space.dimensions.items():
@@ -242,12 +247,12 @@ class Searcher:
     def _study(self, subject: Subject) -> Study:
         return Study(self._journal, subject.name, self._space, self._criterion.goal)
 
-    def _setup(self, subject: Subject, number: int, settings: dict[str, Any]) -> Setup:
+    def _setup(self, subject: Subject, number: int, settings: dict[str, Any]) -> AnySetup:
         trial_layer = self._spec.layer(self._space.settings(settings))
-        setup = self._builder.setup(subject.arm, subject.cell, subject.layer, subject.validation, trial_layer)
+        setup = self._builder.any_setup(subject.arm, subject.cell, subject.layer, subject.validation, trial_layer)
         return replace(setup, arm=f"{subject.arm} trial {number}")
 
-    def _plan(self, setups: list[Setup]) -> Plan:
+    def _plan(self, setups: list[AnySetup]) -> Plan:
         entries = [(setup, {"differences": list[Any]()}) for setup in setups]
         return assemble(self._spec, entries, self._seeds, criterion=self._criterion, traps=[], notes=[])
 

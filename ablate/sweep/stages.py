@@ -53,7 +53,7 @@ class Stages:
         plan = self._complete(spec, whole, executor)
         if executor.has_twin_code and (replanned := make_plan(spec, self._has_gpus)).jobs.keys() != whole.jobs.keys():
             plan = self._complete(spec, replanned, executor)
-        if spec.screens and executor.has_trained(plan):
+        if spec.screens and plan.screens and executor.has_trained(plan):
             screen_briefly(plan, executor, self._out)
         if self._arms:
             self._tell_pending(plan)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 
 import psutil
 import pytest
+from programs import command_sweep, starts
 
 from support import (
     TWO_ARMS,
@@ -141,6 +143,24 @@ def test_a_branch_and_its_screen_give_the_local_numbers_and_need_a_shared_folder
     for run in local["runs"]:
         folders = [stored_runs(tmp_path / out)[run["id"]] for out in ("ray", "local")]
         assert (folders[0].read("provenance")["resumed_at"], record_of(folders[0])) == (1, record_of(folders[1]))
+
+
+def test_a_command_sweep_gives_the_local_scores_and_an_interrupt_ends_its_program(cluster, tmp_path):
+    command = ["run", command_sweep(tmp_path, env={"MINE": "{seed}"}), "--seeds", 2]
+    with on(cluster, command, tmp_path / "ray") as process:
+        assert process.wait() == 0
+    assert sorted(start["env"]["MINE"] for start in starts(tmp_path)) == ["0", "0", "1", "1"]
+    assert cli(*command, "--out", tmp_path / "local").returncode == 0
+    on_ray, local = (json.loads((tmp_path / out / "s" / "report.json").read_text()) for out in ("ray", "local"))
+    assert on_ray["runs"] == local["runs"]
+    with on(cluster, [*command, "command.args=--hang=stubborn", "--jobs", 1], tmp_path / "stopped") as process:
+        files = [tmp_path / "program", tmp_path / "daemon"]
+        wait_for(lambda: all(file.exists() and file.read_text() for file in files))
+        started = [psutil.Process(int(file.read_text())) for file in files]
+        process.send_signal(signal.SIGINT)
+        process.wait()
+    assert all(map(is_gone, started))
+    assert [folder.outcome().status for folder in stored_runs(tmp_path / "stopped").values()] == ["pending"]
 
 
 def sockets_of(process):

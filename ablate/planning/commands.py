@@ -131,7 +131,8 @@ def _input_files(spec: Spec, config: CommandConfig, draft: Draft) -> list[str]:
 
 def _files_under(folder: Path, spec: Spec) -> Iterator[Path]:
     """Leaves out what changes without changing a run: hidden files, bytecode, the stored runs and the sweep file."""
-    skipped = {path.resolve() for path in (spec.out, Path(spec.entries["arms"].origin.source)) if path}
+    source = Path(spec.entries["arms"].origin.source)
+    skipped = {path.resolve() for path in (spec.out, source.is_file() and source) if path}
 
     def is_kept(path: Path) -> bool:
         return not path.name.startswith(".") and path.name != "__pycache__" and path.resolve() not in skipped

@@ -76,6 +76,14 @@ def test_tensorboards_files_are_joined_across_a_resume(tmp_path, new_style):
     assert selected.series == {name: log.series[name] for name in (SCORE, "actor/entropy")}
 
 
+def test_records_and_lines_may_straddle_blocks(tmp_path, monkeypatch):
+    rows = in_single_precision(verl_rows(0, steps=140))  # From step 128, a step takes two bytes.
+    paths = [write_events(tmp_path / "events", rows), write(tmp_path / "a.log", console(rows))]
+    for module in ("event_files", "streams"):
+        monkeypatch.setattr(f"ablate.trainer_logs.{module}.BLOCK", 37)
+    assert [log.series for path in paths for log in read_logs(path)] == [series_of(rows)] * 2
+
+
 def test_a_folder_of_several_runs_is_not_taken_for_one(tmp_path):
     for seed in range(2):
         write_events(tmp_path / str(seed), verl_rows(seed, steps=3))

@@ -55,9 +55,9 @@ def _between(arm_runs: list[Run], baseline_runs: list[Run], remedy: str) -> Mess
     if behind := [run for side in (arm_runs, baseline_runs) for run in side if _was_behind(run, side)]:
         yield (
             "stopped_runs",
-            f"{len(behind)} runs are left out because they stopped early, and each was behind all the finished "
-            f"runs of its arm ({behind[0].variant.arm}, seed {behind[0].seed}, for example). If they were "
-            "stopped for that reason, the remaining runs flatter their arm.",
+            f"Runs that are left out because they stopped early, while behind all the finished runs of their arm: "
+            f"{len(behind)} ({behind[0].variant.arm}, seed {behind[0].seed}, for example). If they were stopped for "
+            "that reason, the remaining runs flatter their arm.",
         )
     sizes = sorted(abs(run.score) for side in sides for run in side if run.score)
     if any(low <= 1 < high <= 100 and high > 20 * low for low, high in pairwise(sizes)):

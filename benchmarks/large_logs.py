@@ -7,6 +7,7 @@ Every byte of a log is metrics, which is the worst case: real console output is 
 
 import argparse
 import json
+import resource
 import struct
 import subprocess
 import sys
@@ -112,4 +113,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=options.folder) as temporary:
         steps = write_logs(Path(temporary), options.kind, options.logs, options.megabytes * 1e6)
         seconds, megabytes = measure(Path(temporary))
-    print(f"{options.logs} logs ({options.kind}) of {steps} steps: {seconds:.1f} s, {megabytes:.0f} MB")
+    cpu_seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    print(f"{options.logs} logs of {steps} steps: {seconds:.1f} s ({cpu_seconds:.1f} s of CPU), {megabytes:.0f} MB")

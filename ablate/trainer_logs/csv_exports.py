@@ -1,38 +1,78 @@
-"""W&B's CSV exports: a chart, which has a column for each run, or rows of steps, for one run or several."""
+"""W&B's CSV exports: a chart, with a column for each run; the table of runs; or rows of steps, for any runs."""
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
 from ablate.errors import InputError, Origin
 from ablate.tables.numbers import decimal_mark, parse_number
-from ablate.tables.table import clean, matching
+from ablate.tables.table import SUMMARY_LABEL, clean, matching
 from ablate.tables.text import Row, TextTable, read_text_table
 from ablate.trainer_logs.log import STEP_FIELDS, History, Keep, Log, NoMetricsError, as_step
 
-CHART_KIND, ROWS_KIND = "W&B's export of a chart", "CSV with a row per step"
+CHART_KIND, RUNS_KIND, ROWS_KIND = "W&B's export of a chart", "W&B's table of runs", "CSV with a row per step"
 RUN_COLUMNS = ("run", "run_name", "name", "run_id")
 NON_FINITE = re.compile(r"[-+]?(nan|inf(inity)?)", re.IGNORECASE)
 RANGE = ("__MIN", "__MAX")
+Reader = Callable[[Row], float | None]
 
 
 def read_csv(path: Path, keep: Keep | None) -> list[Log]:
     table = read_text_table(path, [*STEP_FIELDS, *RUN_COLUMNS])
     if not table.rows:
         raise NoMetricsError("this file has no rows.", Origin(str(path)))
-    return _read_chart(table, path, keep) if is_chart(table.names) else _read_rows(table, path, keep)
+    if 2 * sum(" - " in column for column in table.names) >= len(table.names):
+        return _read_chart(table, path, keep)
+    step_columns = [column for name in STEP_FIELDS if (column := matching(name, table.names))]
+    run_column = next(filter(None, (matching(name, table.names) for name in RUN_COLUMNS)), "")
+    metrics = {column: column for column in table.names if column not in (run_column, *step_columns)}
+    for row in table.rows if run_column else ():
+        if SUMMARY_LABEL.fullmatch(name := clean(row.values.get(run_column))):
+            raise InputError(f"{run_column} is {name!r}. If this is a summary row, remove it.", row.place)
+    if run_column and ("State" in table.names or not step_columns):
+        return _read_runs(table, run_column, step_columns, metrics, keep)
+    if not step_columns:
+        raise InputError(
+            f"this table has no step column. Its columns are: {', '.join(table.names[:20])}. If it has a row for each "
+            "run, pass it without an arm's name, and name its columns with --arm, --seed and --score.",
+            Origin(str(path)),
+        )
+    runs: dict[str, list[tuple[int, Row]]] = {}
+    for step, row in _steps(table, step_columns):
+        runs.setdefault(clean(row.values.get(run_column)) or str(path), []).append((step, row))
+    readers = _readers(table, metrics, keep)
+    return [_history(steps, readers).log(run, ROWS_KIND) for run, steps in runs.items()]
 
 
-def is_chart(columns: list[str]) -> bool:
-    return len(columns) > 1 and all(" - " in column for column in columns[1:])
+def _read_runs(
+    table: TextTable, run_column: str, step_columns: list[str], metrics: dict[str, str], keep: Keep | None
+) -> list[Log]:
+    """Each row has a run's last values. W&B lets runs share a name."""
+    names = [clean(row.values.get(run_column)) for row in table.rows]
+    counts, readers, logs = Counter(names), _readers(table, metrics, keep), []
+    if "State" not in table.names and len(counts) < len(names):
+        raise InputError(
+            f"{counts.most_common(1)[0][0]} has several rows, but this table has no step column.", table.rows[0].place
+        )
+    steps = {id(row): step for step, row in _steps(table, step_columns)}
+    for name, row in zip(names, table.rows, strict=True):
+        state = clean(row.values.get("State")) or "finished"
+        is_finished = state.casefold() == "finished"
+        history = _history([(steps.get(id(row), 1), row)] * is_finished, readers)
+        note = "Only its last value is known." if is_finished else f"Its state is {state}, so its values are not used."
+        logs.append(history.log(name + f" (line {row.place.line})" * (counts[name] > 1), RUNS_KIND, [note]))
+    return logs
 
 
 def _read_chart(table: TextTable, path: Path, keep: Keep | None) -> list[Log]:
-    axis, *columns = table.names
-    if not re.search(r"step|iter", axis, re.IGNORECASE):
+    columns = [column for column in table.names if " - " in column]
+    axis = next((name for name in table.names if name not in columns and re.search(r"step|iter", name, re.I)), None)
+    if not axis:
         raise InputError(
-            f"the chart's x-axis is {axis!r}. Set it to the training step, and export it again.", Origin(str(path))
+            f"the chart's x-axis is {table.names[0]!r}. Set it to the training step, and export it again.",
+            Origin(str(path)),
         )
     runs: dict[str, dict[str, str]] = {}
     for column in columns:
@@ -41,9 +81,11 @@ def _read_chart(table: TextTable, path: Path, keep: Keep | None) -> list[Log]:
             _check_ungrouped(table, column)
             runs.setdefault(run, {})[metric] = column
     steps = _steps(table, [axis])
-    return [
-        _history(table, steps, metrics, keep, skip_empty=True).log(run, CHART_KIND) for run, metrics in runs.items()
-    ]
+    logs = []
+    for run, metrics in runs.items():
+        own_steps = [(step, row) for step, row in steps if any(map(row.values.get, metrics.values()))]
+        logs.append(_history(own_steps, _readers(table, metrics, keep)).log(run, CHART_KIND))
+    return logs
 
 
 def _check_ungrouped(table: TextTable, column: str) -> None:
@@ -55,22 +97,6 @@ def _check_ungrouped(table: TextTable, column: str) -> None:
                 "grouping, and export it again.",
                 row.place,
             )
-
-
-def _read_rows(table: TextTable, path: Path, keep: Keep | None) -> list[Log]:
-    step_columns = [column for name in STEP_FIELDS if (column := matching(name, table.names))]
-    if not step_columns:
-        raise InputError(
-            f"this table has no step column. Its columns are: {', '.join(table.names[:20])}. If it has a row for each "
-            "run, pass it without an arm's name, and name its columns with --arm, --seed and --score.",
-            Origin(str(path)),
-        )
-    run_column = next(filter(None, (matching(name, table.names) for name in RUN_COLUMNS)), "")
-    metrics = {column: column for column in table.names if column not in (run_column, *step_columns)}
-    runs: dict[str, list[tuple[int, Row]]] = {}
-    for step, row in _steps(table, step_columns):
-        runs.setdefault(clean(row.values.get(run_column)) or str(path), []).append((step, row))
-    return [_history(table, steps, metrics, keep).log(run, ROWS_KIND) for run, steps in runs.items()]
 
 
 def _steps(table: TextTable, columns: list[str]) -> list[tuple[int, Row]]:
@@ -87,23 +113,18 @@ def _steps(table: TextTable, columns: list[str]) -> list[tuple[int, Row]]:
     return sorted(steps, key=lambda pair: pair[0]) if is_descending else steps
 
 
-def _history(
-    table: TextTable,
-    steps: list[tuple[int, Row]],
-    columns: dict[str, str],
-    keep: Keep | None,
-    *,
-    skip_empty: bool = False,
-) -> History:
-    history = History(keep)
-    readers = {metric: _number_reader(table, column) for metric, column in columns.items() if history.keep(metric)}
+def _readers(table: TextTable, columns: dict[str, str], keep: Keep | None) -> dict[str, Reader]:
+    return {metric: _number_reader(table, column) for metric, column in columns.items() if not keep or keep(metric)}
+
+
+def _history(steps: list[tuple[int, Row]], readers: dict[str, Reader]) -> History:
+    history = History(None)
     for step, row in steps:
-        if not skip_empty or any(row.values.get(column) for column in columns.values()):
-            history.add_fields(step, {metric: read(row) for metric, read in readers.items()})
+        history.add_fields(step, {metric: read(row) for metric, read in readers.items()})
     return history
 
 
-def _number_reader(table: TextTable, column: str, *, whole: bool = False) -> Callable[[Row], float | None]:
+def _number_reader(table: TextTable, column: str, *, whole: bool = False) -> Reader:
     """The reader returns None for an empty cell, and for every cell of a column that is mostly text."""
     values = [row.values.get(column) for row in table.rows]
     remedy = "Export the file again, without opening it in a spreadsheet."

@@ -1,5 +1,6 @@
 """One JSON object per line, with a step. verl's file logger nests the metrics under `data`."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,10 @@ def read_json_lines(path: Path, keep: Keep | None) -> Log | None:
                 continue
             if not isinstance(row, dict):
                 continue
-            if list(row) == ["step", "data"]:
+            if list(row) == ["step", "data"] and isinstance(data := row["data"], dict):
                 kind = "verl's file logger"
+                if "null" in line:  # That is how it writes NaN and infinity.
+                    row["data"] = {name: math.nan if value is None else value for name, value in data.items()}
             step_field = next((name for name in STEP_FIELDS if row.get(name) is not None), "")
             step = as_step(row.pop(step_field, None))
             if step is not None:

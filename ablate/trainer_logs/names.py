@@ -119,7 +119,7 @@ def _verl_tokens(log: Log) -> dict[str, Series]:
 
 def _running_total(per_step: Series) -> Series:
     """Empty unless nearly every step is there. One that is missing counts as much as the next."""
-    if not per_step or len(per_step) < MIN_COVERAGE * max(per_step):
+    if len(per_step) < 2 or len(per_step) < MIN_COVERAGE * max(per_step):
         return {}
     amounts = (per_step[step] * (step - previous) for previous, step in pairwise([0, *per_step]))
     return dict(zip(per_step, accumulate(amounts), strict=True))

@@ -42,6 +42,12 @@ def test_verls_three_loggers(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "run.log").read_text().endswith(console(rows))  # The other tests' logs are realistic.
 
 
+def test_a_nan_is_noticed_in_each_of_verls_logs(tmp_path, monkeypatch, capsys):
+    rows = [(1, {"actor/grad_norm": 0.5}), (2, {"actor/grad_norm": float("nan")})]
+    for log in verl_logs(tmp_path, rows, monkeypatch, capsys):
+        assert (log.series, log.ends_non_finite) == ({"actor/grad_norm": {1: 0.5}}, {"actor/grad_norm"})
+
+
 def test_the_metrics_that_verl_computes_get_our_names(tmp_path, monkeypatch, capsys):
     metric_utils = pytest.importorskip("verl.trainer.ppo.metric_utils")
     from verl import DataProto

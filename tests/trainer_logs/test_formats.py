@@ -111,12 +111,28 @@ def test_a_wandb_chart_has_a_log_for_each_run(tmp_path):
     [
         ('"Relative Time (Process)","a - acc"\n"1.5","0.5"', "x-axis is 'Relative Time"),
         ("Step,Group: a - acc,Group: a - acc__MIN,Group: a - acc__MAX\n1,0.5,0.4,0.6", "mean of a group of runs"),
-        ("Name,acc\na,0.5", "no step column"),
+        ("epoch,acc\n1,0.5", "no step column"),
+        ("Name,acc\na,0.5\na,0.6", "a has several rows"),
+        ("run,step,acc\na,1,0.5\nTotal,1,0.5", "a.csv:3: run is 'Total'"),
     ],
 )
 def test_a_wandb_export_that_hides_the_runs_or_the_steps_is_refused(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read_logs(write(tmp_path / "a.csv", text))
+
+
+def test_a_chart_may_have_been_rearranged_in_a_spreadsheet(tmp_path):
+    logs = read_logs(write(tmp_path / "a.csv", "b - acc;Remark;Step;a - acc\n0,5;good;10;0,25"))
+    assert {log.name: log.series for log in logs} == {"a": {"acc": {10: 0.25}}, "b": {"acc": {10: 0.5}}}
+
+
+def test_wandbs_table_of_runs_gives_the_last_values_of_those_that_finished(tmp_path):
+    text = "Name,State,Notes,_step,acc\na,finished,-,50,0.5\na,finished,-,50,0.6\nb,crashed,-,7,0.1"
+    assert {log.name: log.series for log in read_logs(write(tmp_path / "a.csv", text))} == {
+        "a (line 2)": {"acc": {50: 0.5}},
+        "a (line 3)": {"acc": {50: 0.6}},
+        "b": {},
+    }
 
 
 def test_wandbs_history_is_read_by_the_trainers_step(tmp_path):

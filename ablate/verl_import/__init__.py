@@ -31,7 +31,13 @@ def convert_for_lab(arguments: Sequence[str]) -> Conversion:
 
 def keep_verl(arguments: Sequence[str], version: str | None = None, metric: str | None = None) -> dict[str, Any]:
     """The `sweep` that runs verl itself, its `yaml` text, and its `differences` from the command."""
-    return command_sweep.build(Conversion(read_command(arguments)), releases.choose(version), metric)
+    conversion, release = Conversion(read_command(arguments)), releases.choose(version)
+    if release is None:
+        conversion.differs(
+            "The release is a guess, because verl is not installed beside ablate. Earlier releases have other keys "
+            "for seeds and logs, and name the score differently. Check yours with `pip show verl`."
+        )
+    return command_sweep.build(conversion, release or releases.NEWEST, metric)
 
 
 def _begin(arguments: Sequence[str], profile: str) -> Conversion:

@@ -8,6 +8,7 @@ from ablate.config.sources import Source
 from ablate.errors import InputError
 from ablate.tables import read_table
 from ablate.tables.table import Table
+from ablate.tasks import flaws
 from ablate.tasks.columns import HEADINGS
 from ablate.tasks.sources import read_source
 from ablate.verl_import.conversion import Conversion
@@ -46,6 +47,15 @@ def tables(verl: Conversion, key: str, paths: list[str]) -> list[Table]:
     except InputError as error:
         verl.refuse(key, str(error))
         return []
+
+
+def check_text_only(verl: Conversion, key: str, source: dict[str, Any]) -> None:
+    """Planning would refuse images too, but without the advice to keep verl as the trainer."""
+    try:
+        for problems in read_source(Source(**source), "eval", graded=False).sets.values():
+            list(flaws.check(problems))
+    except InputError as error:
+        verl.refuse(key, str(error))
 
 
 def copies_per_set(verl: Conversion, key: str, source: dict[str, Any]) -> dict[str, int]:

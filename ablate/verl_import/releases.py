@@ -20,12 +20,12 @@ ROLLOUT_SEED = (0, 9, 0)
 OLD_REWARD_KEYS_IGNORED = (0, 9, 0)
 
 
-def choose(version: str | None) -> Release:
-    """The given version, else the installed one, else the newest that is known."""
+def choose(version: str | None) -> Release | None:
+    """The given version, else the installed one, if there is one."""
     try:
         version = version or metadata.version("verl")
     except metadata.PackageNotFoundError:
-        return NEWEST
+        return None
     if not (match := re.match(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", version)):
         raise InputError(f"--verl-version should look like 0.7.1, but is {version!r:.40}.")
     major, minor, patch = (int(part or 0) for part in match.groups())

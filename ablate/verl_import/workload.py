@@ -105,6 +105,7 @@ def _evaluation_data(verl: Conversion) -> dict[str, int]:
         source = _source(verl, paths) | ({"by": "data_source"} if is_labelled else {})
         verl.set("data.eval", source, key, "data.prompt_key")
         if tables:
+            files.check_text_only(verl, key, source)
             copies = files.copies_per_set(verl, key, source)
         else:
             verl.differs(

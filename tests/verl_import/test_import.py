@@ -216,6 +216,12 @@ def test_sets_with_different_numbers_of_copies_all_get_the_largest(tmp_path):
     assert any("1 in a, 32 in lab_puzzle" in each["text"] for each in result["differences"])
 
 
+def test_data_with_images_is_refused_with_the_offer_to_keep_verl(tmp_path):
+    command = lab_command(tmp_path)
+    write_parquet(tmp_path / "test.parquet", [verl_row(each, images=[{"bytes": b"PNG"}]) for each in puzzles(2)])
+    assert re.search(r"data.val_files: .*row 1: this row has an image.*\n.*--keep-verl", refusal(*command))
+
+
 def test_the_lab_gets_the_tricks_of_a_config_that_is_otherwise_refused(tmp_path):
     command = [*GRPO, f"{ACTOR}.strategy=megatron", f"{ACTOR}.megatron.use_mbridge=True", f"{ACTOR}.optim.betas=[0,0]"]
     command += [f"+{OVERLONG}={{enable:true,len:2048,penalty_factor:1}}", "reward.reward_manager.name=dapo"]

@@ -1,5 +1,6 @@
 """`import-verl --keep-verl`: the sweep that runs verl itself. tests/peers/test_verl_command.py gives it to verl."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,13 @@ def kept(*overrides, start=PYTHON, version="0.9.1", metric=None):
 
 def command(*overrides, **options):
     return kept(*overrides, **options)["sweep"]["base"]["command"]
+
+
+@pytest.mark.skipif(bool(find_spec("verl")), reason="the installed release is then used")
+@pytest.mark.parametrize("version", [None, "0.9.1"])
+def test_a_release_that_is_only_assumed_is_called_a_guess(version):
+    text = kept(version=version)["yaml"]
+    assert (text.startswith("# Runs verl 0.9.1."), "The release is a guess" in text) == (True, version is None)
 
 
 def test_the_users_words_are_passed_on_unchanged(tmp_path):

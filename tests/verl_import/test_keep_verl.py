@@ -9,7 +9,7 @@ from ablate.errors import InputError
 from ablate.spec.yaml_nodes import load_file
 from ablate.verl_import import keep_verl, releases
 from ablate.verl_import.keys import ACTOR, FUNCTION, ROLLOUT
-from support import cli, puzzles, verl_row, write, write_parquet
+from support import cli, plan_of, puzzles, verl_row, write, write_parquet
 
 PYTHON = ["python3", "-m", "verl.trainer.main_ppo"]
 USUAL = ["data.val_files=test.parquet", "trainer.test_freq=5"]
@@ -34,6 +34,12 @@ def command(*overrides, **options):
 def test_a_release_that_is_only_assumed_is_called_a_guess(version):
     text = kept(version=version)["yaml"]
     assert (text.startswith("# Runs verl 0.9.1."), "The release is a guess" in text) == (True, version is None)
+
+
+def test_the_sweep_plans_with_its_example_arm(tmp_path):
+    _, higher = plan_of(tmp_path, kept()["yaml"].replace("# higher:", "higher:")).manifest.variants
+    (difference,) = higher.differences
+    assert f"{ACTOR}.clip_ratio_high" in str(difference)
 
 
 def test_the_users_words_are_passed_on_unchanged(tmp_path):

@@ -70,8 +70,12 @@ def _metrics(manifest: Manifest, runs: list[Run]) -> list[str]:
     ks = (name.removeprefix(PASS_AT) for name in recorded if name.startswith(PASS_AT))
     largest_k = max(map(int, filter(str.isdecimal, ks)), default=1)
     standard = [name for name in (*STANDARD, *[f"{PASS_AT}{largest_k}"] * (largest_k > 1)) if name in recorded]
-    known = {*STANDARD, *metrics.TRAINING, "time/eval", metrics.CLIPPED_EITHER_WAY, metrics.TOKENS_WITH_PROMPTS}
-    own = sorted(name for name in recorded - known if not name.startswith(BUILT_IN))
+    own = sorted(
+        name for name in recorded - {*STANDARD, *metrics.TRAINING, "time/eval"} if not name.startswith(BUILT_IN)
+    )
+    # Another trainer logs dozens of timings, rates and copies of the standard metrics, which would drown those.
+    if any(run.variant.is_command or not run.variant.config for run in runs):
+        own = []
     return [name for name in (*standard, *own[:MAX_OWN_METRICS]) if name != manifest.criterion.metric]
 
 

@@ -44,8 +44,9 @@ def _digests(path: Path, score: str) -> list[Digest]:
 
 
 def _digest(log: Log, score: str) -> Digest:
-    scores = {score: log.series[score]} if score in log.series else {}
-    metrics = in_our_names(log) | scores
+    metrics = in_our_names(log)
+    scores = {score: series} if (series := log.series.get(score) or metrics.get(score)) else {}
+    metrics |= scores
     steps = np.array(sorted(set().union(*metrics.values())), dtype=np.int64)
     columns = {name: np.full(len(steps), np.nan) for name in metrics}
     for name, series in metrics.items():

@@ -14,6 +14,6 @@ def open_log(path: Path) -> TextIO:
 
 def blocks(path: Path) -> Iterator[str]:
     """The text in pieces of whole lines. The carriage return of a progress bar ends a line too."""
-    with open_log(path) as file:
+    with path.open("rb") as file:  # Five times as fast as text mode.
         while block := file.read(BLOCK):
-            yield block + file.readline()
+            yield (block + file.readline()).decode(errors="replace").replace("\r", "\n")

@@ -67,7 +67,8 @@ def test_the_command_gives_a_verdict_with_curves_mechanisms_and_equal_tokens():
     )
     equal = found["equal_tokens"]
     assert (equal["ratio"], equal["tokens"], equal["effect"]) == pytest.approx((2, 100 * 64 * 200, halfway / 3))
-    assert {each["metric"]: each["verdict"] for each in report["mechanisms"]}["policy/entropy"] == "lower"
+    mechanisms = {each["metric"]: each["verdict"] for each in report["mechanisms"]}
+    assert (mechanisms["policy/entropy"], list(mechanisms)) == ("lower", ["policy/entropy", "response/length"])
     assert [trap["kind"] for trap in report["traps"]] == ["unequal_tokens"]
     page = Path("runs/grpo-dapo-compared/report.html").read_text()
     assert all(text in page for text in ("Entropy (nats", "Response length", "either bound", "By tokens", "By time"))
@@ -94,6 +95,12 @@ def test_a_run_has_the_score_that_it_would_have_in_a_sweep(tmp_path, no_report):
     found, *_ = compared({"plain": "logs/plain*", "centred": "logs/centred*"})
     keys = ("mean", "effect", "low", "high", "p")
     assert [found[key] for key in keys] == [getattr(sweep.comparisons[0], key) for key in keys]
+
+
+def test_the_score_may_have_our_name(no_report):
+    save()
+    ours, theirs = (compare(ARMS, score=name).runs["score"] for name in ("reward/raw", "critic/score/mean"))
+    assert ours.to_list() == theirs.to_list()
 
 
 def test_several_processes_read_the_same_and_pass_on_errors(monkeypatch, no_report):

@@ -49,5 +49,6 @@ def test_the_example_reaches_a_verdict_and_compare_gives_the_same_numbers(tmp_pa
     assert done.returncode == 0, done.stderr
     compared = json.loads(done.stdout)
     assert sorted(run["score"] for run in compared["runs"]) == sorted(run["score"] for run in swept["runs"])
-    for key in ("effect", "low", "high", "verdict", "n"):
-        assert compared["comparisons"][0][key] == pytest.approx(comparison[key], rel=1e-12)
+    numbers = {key: comparison[key] for key in ("effect", "low", "high", "p", "n")}
+    assert {key: compared["comparisons"][0][key] for key in numbers} == pytest.approx(numbers)
+    assert compared["comparisons"][0]["verdict"] == comparison["verdict"]

@@ -10,6 +10,7 @@ from typing import Any
 from ablate.analysis import evidence, fractional
 from ablate.analysis.claims import CheckedClaim, check_claims
 from ablate.analysis.mechanisms import Mechanism, mechanisms
+from ablate.analysis.program_runs import caveats
 from ablate.analysis.runs import Change, Run, load_runs
 from ablate.analysis.scoreboard import Scoreboard, scoreboard
 from ablate.analysis.traps import find_traps
@@ -100,8 +101,10 @@ def conclude(manifest: Manifest, runs: list[Run], shifts: dict[str, list[Shift]]
 def analyse(manifest: Manifest, out: Path) -> Findings:
     runs = load_runs(manifest, out)
     notes = [note for run in runs for note in overlong_notes(run.overlong, run.variant.config.get("data.overlong", ""))]
-    manifest = manifest.model_copy(update={"notes": list(dict.fromkeys([*manifest.notes, *notes]))})
+    log_notes, log_traps = caveats(manifest, runs, out)
+    manifest = manifest.model_copy(update={"notes": list(dict.fromkeys([*manifest.notes, *notes, *log_notes]))})
     findings = conclude(manifest, runs, stored_shifts(out))
+    findings = replace(findings, traps=[*findings.traps, *log_traps])
     return replace(
         findings,
         scoreboard=scoreboard(manifest, runs, findings.traps, out) if manifest.claims else None,

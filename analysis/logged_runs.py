@@ -1,21 +1,16 @@
-"""Builds runs from other trainers' logs, with notes and traps on what the logs leave uncertain."""
+"""Builds runs from other trainers' logs."""
 
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median_high
 
 from ablate.analysis.alignment import ExternalRun, has_fallen, metrics_of
 from ablate.analysis.external_runs import as_seed
-from ablate.analysis.mismatches import COMPLETE_FRACTION
+from ablate.analysis.log_caveats import is_short, log_notes, log_traps
 from ablate.errors import Origin
 from ablate.records.manifest import Criterion, Trap
-from ablate.trainer_logs.arms import seed_labels, stated_seed
+from ablate.trainer_logs.arms import seed_labels
 from ablate.trainer_logs.digests import Digest
-from ablate.trainer_logs.log import Log
 from ablate.trainer_logs.names import SAME_AS
-
-MAX_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -28,8 +23,8 @@ class LoggedRuns:
 def from_logs(arms: dict[str, list[Digest]], criterion: Criterion, until: int | None) -> LoggedRuns:
     """`until` is the last step that counts."""
     logs = [digest.log for digests in arms.values() for digest in digests]
-    notes, traps = _notes(logs, criterion.metric), list(_traps(arms, criterion))
-    if until is None and (short := [log for log in logs if _is_short(log)]):
+    notes, traps = log_notes(logs, criterion.metric), list(log_traps(arms, criterion, {}))
+    if until is None and (short := [log for log in logs if is_short(log)]):
         results = _results(arms, criterion, None)
         until = _step_of_slowest_arm(results, {log.name for log in short}, criterion.sign)
         if until is not None:
@@ -73,10 +68,6 @@ def _seeds(names: list[str]) -> list[int | str]:
     return next((seeds for seeds in choices if len(set(seeds)) == len(names)), fallback)
 
 
-def _is_short(log: Log) -> bool:
-    return log.last_step < COMPLETE_FRACTION * (log.planned_steps or 0)
-
-
 def _step_of_slowest_arm(results: list[ExternalRun], short: set[str], sign: int) -> int | None:
     """Where to compare, if most of some arm's runs are short of their plan. A collapse does not move the comparison."""
     arms: dict[str, list[ExternalRun]] = {}
@@ -91,50 +82,3 @@ def _step_of_slowest_arm(results: list[ExternalRun], short: set[str], sign: int)
         ),
         default=None,
     )
-
-
-def _notes(logs: list[Log], metric: str) -> list[str]:
-    kinds = Counter(log.kind for log in logs)
-    notes = [f"Read as {', and '.join(f'{kind} ({count})' for kind, count in kinds.items())}."]
-    names_by_note: dict[str, list[str]] = {}
-    for log in logs:
-        own = [*log.notes, *[f"It has no {metric}, so it is left out."] * (metric not in log.series)]
-        if (mode := log.settings.get("loss_agg_mode", "token-mean")) != "token-mean":
-            own.append(f"With loss_agg_mode={mode}, verl's entropy and KL are not means over tokens, and are left out.")
-        for note in own:
-            names_by_note.setdefault(note, []).append(log.name)
-    for note, names in names_by_note.items():
-        notes.append(
-            f"{', '.join(names) if len(names) <= MAX_NAMED else f'{names[0]} and {len(names) - 1} more'}: {note}"
-        )
-    return notes
-
-
-def _traps(arms: dict[str, list[Digest]], criterion: Criterion) -> Iterator[Trap]:
-    def trap(kind: str, arm: str, message: str) -> Trap:
-        return Trap(kind=kind, arm=arm, cell={}, message=message)
-
-    if criterion.goal == "max" and "loss" in criterion.metric.lower():
-        yield trap("wrong_goal", "", f"Higher {criterion.metric} counts as better. If lower is, pass --goal min.")
-    if len({each.log.settings.get("epochs_per_line") for digests in arms.values() for each in digests}) > 1:
-        message = (
-            "TRL's printed lines have no step, and these logs do not all print at the same interval, so their steps "
-            "may not match. Compare the runs' trainer_state.json files instead."
-        )
-        yield trap("unequal_steps", "", message)
-    for arm, digests in arms.items():
-        if any(each.discards_responses for each in digests):
-            message = (
-                "This arm generated responses that it did not train on, and its logs do not count their tokens. At "
-                "equal steps it used more sampling than its curves show, and it cannot be compared at equal tokens."
-            )
-            yield trap("uncounted_tokens", arm, message)
-        names: dict[str | None, list[str]] = {}
-        for each in digests:
-            names.setdefault(stated_seed(each.log.name), []).append(each.log.name)
-        if repeats := [group for seed, group in names.items() if seed and len(group) > 1]:
-            message = (
-                f"{repeats[0][0]} and {repeats[0][1]} are named after the same seed, but count as independent runs. "
-                "If one continues the other, put both in one folder and match that."
-            )
-            yield trap("repeated_seed", arm, message)

@@ -139,7 +139,7 @@ def _no_signal(runs: list[Run]) -> TrapMessages:
 def _ended_early(runs: list[Run]) -> TrapMessages:
     advice_by_status = {
         "starved": "Use data on which more groups contain both right and wrong responses, or raise max_rounds.",
-        "diverged": "Try a lower train.lr.",
+        "diverged": "Try a lower learning rate.",
     }
     for status, advice in advice_by_status.items():
         # Another trainer's run that fell and was stopped is scored like one that diverged, and has the trap `collapse`.

@@ -100,7 +100,7 @@ def _reasons(effect: Comparison | MainEffect, mechanisms: list[Mechanism]) -> st
 
 def _scale(change: Change, effect: Comparison | MainEffect) -> str:
     variant, runs = change.runs[0].variant, f"{effect.n} vs {effect.n_baseline} runs"
-    if not (config := variant.config):
+    if not (config := variant.config) or (variant.is_command and not effect.n):
         return f"Measured on {runs}."
     if variant.is_command:
         steps = max(run.schedule[-1] for run in change.runs)

@@ -8,12 +8,14 @@ from support import write
 TRAINER = """
 import argparse, json, os, random, signal, subprocess, sys, time
 parser = argparse.ArgumentParser()
-for name, default in dict(seed=0, gain=0.0, steps=4, fail_at=0, nan_at=0, pause=0.0, out="", hang="").items():
+defaults = dict(seed=0, gain=0.0, steps=4, planned=0, fail_at=0, nan_at=0, pause=0.0, out="", hang="")
+for name, default in defaults.items():
     parser.add_argument("--" + name, type=type(default), default=default)
 flags, others = parser.parse_known_args()
 with open("started.jsonl", "a") as file:
     print(json.dumps({"argv": sys.argv[1:], "env": dict(os.environ), "left": os.listdir(flags.out)}), file=file)
 open(os.path.join(flags.out, "weights"), "w").close()
+flags.planned and print(f"Total training steps: {flags.planned}")
 rng = random.Random(f'{flags.seed} {flags.gain}')
 for step in range(flags.steps + 1):
     if step == flags.fail_at > 0:

@@ -81,6 +81,7 @@ def test_the_example_designs_plan(tmp_path):
     assert [len(plan_of(tmp_path, text).jobs) for text in examples("fewer-runs", "yaml")] == [24, 16, 15]
     write(tmp_path / "train.py", "")
     assert [len(plan_of(tmp_path, text).jobs) for text in examples("your-trainer", "yaml")] == [10, 15]
+    assert len(plan_of(tmp_path, examples("from-verl-or-trl", "yaml")[0]).jobs) == 16
     assert len(plan_of(tmp_path, examples("tricks", "yaml")[0]).manifest.variants) == 3
     assert len(plan_of(tmp_path, examples("claims", "yaml")[0]).manifest.claims) == 1
 

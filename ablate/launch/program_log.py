@@ -16,6 +16,8 @@ from ablate.planning.commands import CommandJob
 from ablate.records import files
 from ablate.records.run_folder import RESULTS, Outcome, RunFolder
 from ablate.trainer_logs import Log, in_our_names, likely_scores, read_logs
+from ablate.trainer_logs.log import LOG_FACTS
+from ablate.trainer_logs.names import discards_responses
 
 MIN_SECONDS_BETWEEN_READS = 2
 READING_SHARE = 0.02  # A long log is read less often, so that reading takes at most this share of the time.
@@ -97,7 +99,7 @@ class ProgramLog:
                 by_step[step][name] = value
         rows = ({"step": step, "time": self._times[step], "metrics": by_step[step]} for step in sorted(by_step))
         files.write_atomically(self._folder.path / "metrics.jsonl", "".join(map(files.encode, rows)))
-        self.note(kind=log.kind, planned_steps=log.planned_steps, last_step=log.last_step, notes=log.notes)
+        self.note(**{fact: getattr(log, fact) for fact in LOG_FACTS}, discards_responses=discards_responses(log))
         self._stored = log
 
 

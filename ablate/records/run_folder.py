@@ -123,7 +123,7 @@ class RunFolder:
         # The streams must reach the disk before status.json says that they are complete.
         for stream in self.path.glob("*.jsonl"):
             files.flush(stream)
-        records = [self.path / f"{name}.json" for name in ("config", "diagnostics", "opened")]
+        records = [self.path / f"{name}.json" for name in ("config", "diagnostics", "opened", "trainer")]
         checksums = integrity.checksums(self.path, (*self.path.glob("*.jsonl"), *records))
         self.write("status", {**vars(outcome), "time": time.time(), "checksums": checksums})
 

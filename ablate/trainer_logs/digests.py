@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import joblib
 import numpy as np
 from numpy.typing import NDArray
 
@@ -33,6 +32,8 @@ def read_digests(paths: Sequence[Path], score: str) -> dict[Path, list[Digest]]:
     while len(digests) < len(paths) and time.monotonic() - start < SECONDS_BEFORE_PROCESSES:
         digests.append(_digests(paths[len(digests)], score))
     if remaining := paths[len(digests) :]:
+        import joblib  # It is slow to import, and every report needs this module.
+
         # Unlike multiprocessing, joblib neither forks a notebook nor runs the caller's script again.
         pool = joblib.Parallel(min(joblib.cpu_count(), MAX_PROCESSES, len(remaining)))
         digests += pool(joblib.delayed(_digests)(path, score) for path in remaining)

@@ -17,6 +17,8 @@ STEP_FIELDS = (
     *("_step", "iteration", "iter"),
 )
 MAX_STEP, MAX_VALUE = 2**53, 1e100
+LOG_FACTS = ("kind", "planned_steps", "last_step", "settings", "notes")
+"""The fields of a `Log` that a sweep's run stores in trainer.json."""
 
 
 class NoMetricsError(InputError):

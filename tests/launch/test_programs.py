@@ -89,6 +89,14 @@ def test_a_wrong_metric_or_log_fails_and_correcting_it_repeats_no_training(tmp_p
     assert len(starts(tmp_path)) == 2
 
 
+def test_an_ignored_seed_an_ignored_change_and_a_hidden_crash_are_flagged(tmp_path):
+    arms = "arms: {plain: {}, typo: {command.args: [--gane=1]}, short: {command.args: [--steps=2, --planned=4]}}"
+    traps = run(command_sweep(tmp_path, arms, args=["--seed=7"]), seeds=2).traps
+    found = set(zip(traps["arm"], traps["kind"], strict=True))
+    assert {("plain", "identical_runs"), ("typo", "same_as_baseline")} < found
+    assert {kind for arm, kind in found if arm == "short"} == {"identical_runs", "unequal_steps", "unfinished_runs"}
+
+
 def test_a_score_that_ends_as_nan_counts_as_diverged(tmp_path):
     (row,) = run(command_sweep(tmp_path, ONE_ARM, args=["--steps=8", "--nan_at=5"])).runs.to_dicts()
     assert (row["status"], row["score"]) == ("diverged", pytest.approx(row["initial"]))

@@ -31,7 +31,7 @@ def costs(runs: list[Run]) -> list[dict[str, Any]]:
             tokens, hours = map(sum, zip(*each_run, strict=True))
             seeds_seen |= {run.seed for run in arm_runs}
             label = {"arm": arm, "cell": arm_runs[0].variant.cell, "runs": len(arm_runs)}
-            entries += [label | {"tokens": tokens, "device_hours": hours}] if tokens or hours else []
+            entries += [label | {"tokens": tokens or None, "device_hours": hours}] if tokens or hours else []
     return entries
 
 

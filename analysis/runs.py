@@ -68,6 +68,8 @@ class Run:
     rules: Rules = field(default_factory=Rules)
     files_read: tuple[str, ...] = ()
     """By the user's rewards and plug-ins. Release 0.1.0 did not record them."""
+    seconds: float = 0
+    """How long a user's program ran. Its log may time only a part of that."""
 
     @property
     def ended(self) -> bool:
@@ -101,7 +103,7 @@ class Run:
             for steps, values in map(self.metrics.points, ("tokens/generated", "time/step", "time/eval"))
         )
         devices = (self.provenance or {}).get("devices") or self.variant.config.get("train.ranks", 1)
-        return tokens, sum(seconds) / 3600 * devices
+        return tokens, max(sum(seconds), self.seconds) / 3600 * devices
 
     @cached_property
     def score(self) -> float | None:
@@ -166,6 +168,9 @@ def load_runs(manifest: Manifest, out: Path) -> list[Run]:
                 provenance,
                 Rules.of(manifest),
                 files_read,
+                (folder.read("trainer") or {}).get("seconds", 0)
+                if variant.is_command and outcome.status in RESULTS
+                else 0,
             )
         )
     return runs

@@ -65,7 +65,8 @@ def tables(findings: Findings) -> dict[str, ReportTable]:
         ],
         "costs": [
             _subject(entry["cell"], entry["arm"])
-            | {"Runs": NumberText(entry["runs"]), "Generated tokens": NumberText(f"{entry['tokens']:.0f}")}
+            | {"Runs": NumberText(entry["runs"])}
+            | {"Generated tokens": NumberText(f"{entry['tokens']:.0f}" if entry["tokens"] else "not logged")}
             | {"Device-hours": NumberText(f"{entry['device_hours']:.3g}")}
             for entry in findings.costs
         ],

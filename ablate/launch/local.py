@@ -77,7 +77,9 @@ class LocalLauncher:
     def check(self, job: AnyJob) -> None:
         if isinstance(job, CommandJob):
             if (job.config.gpus or 0) > (count := len(machine.gpu_indices())):
-                raise InputError(f"a run needs {job.config.gpus} GPUs, and this machine has {count}.", keys=[GPUS])
+                raise InputError(
+                    f"a run needs {job.config.gpus} of this machine's GPUs, and it has {count}.", keys=[GPUS]
+                )
             return check_program(job)
         check_machine(job.config)
         return self.check_model(job, weights=job.needs_weights)

@@ -18,7 +18,7 @@ from ablate.launch.program_log import ProgramLog, log_tail
 from ablate.launch.programs import GRACE_SECONDS
 from ablate.launch.provenance import provenance
 from ablate.planning.commands import CommandJob
-from ablate.records.run_folder import RESULTS, Outcome
+from ablate.records.run_folder import OUTPUT_FOLLOWS, RESULTS, Outcome
 
 POLL_SECONDS = 0.1
 
@@ -40,7 +40,7 @@ def execute(job: CommandJob, environment: dict[str, str], gpu_names: list[str]) 
     try:
         folder.end(log.outcome())
     except InputError as error:
-        folder.end(Outcome("failed", f"{error} The end of its output:\n{log_tail(folder.log)}\n"))
+        folder.end(Outcome("failed", f"{error}{OUTPUT_FOLLOWS}{log_tail(folder.log)}"))
 
 
 def _run(job: CommandJob, environment: dict[str, str], log: ProgramLog) -> bool:

@@ -120,4 +120,5 @@ def check_stored_log(job: CommandJob, folder: RunFolder) -> None:
 def log_tail(path: Path) -> str:
     with path.open("rb") as file:
         lines = (line.decode(errors="replace").rstrip() for line in files.lines_backwards(file))
+        lines = (line for line in lines if not line.startswith("format_version: "))
         return "\n".join(f"  {line:.{TAIL_WIDTH}}" for line in reversed(list(islice(filter(None, lines), TAIL_LINES))))

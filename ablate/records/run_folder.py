@@ -14,6 +14,8 @@ from ablate.records import files, integrity
 STORE = "store"
 WEIGHTS_RECORD = "ablate.json"
 DAMAGED = "Its stored result is damaged: {}. Restore its folder, or let `ablate run` train it again."
+OUTPUT_FOLLOWS = " The end of its output:\n"
+"""In the reason why a user's program failed, this comes before its last lines."""
 Status = Literal["finished", "diverged", "starved", "failed", "pending"]
 Stream = Literal["metrics", "questions", "evaluations", "samples", "responses", "diagnostics", "shifts"]
 RESULTS: tuple[Status, ...] = ("finished", "diverged", "starved")

@@ -37,6 +37,7 @@ def test_a_sweep_gets_a_verdict_and_is_then_cached(tmp_path):
         pytest.approx(0.1, abs=0.01),
         [],
     )
+    assert [(cost["tokens"], cost["device_hours"] >= 15 / 3601) for cost in summary["costs"]] == [(None, True)] * 2
     for start in starts(project):
         seed, out = (word.partition("=")[2] for word in start["argv"][:2])
         assert (start["argv"][2:4], start["env"]["O"]) == (["a b; echo $HOME", f'{{"x": {seed}}}'], out)
@@ -105,7 +106,7 @@ def test_a_score_that_ends_as_nan_counts_as_diverged(tmp_path):
 def test_a_missing_program_or_gpu_is_refused_before_anything_runs(tmp_path):
     with pytest.raises(ablate.InputError, match=r"interpreter first, as in \[python, train.py\]"):
         run(command_sweep(tmp_path, run=["train.py", "{seed}"]))
-    with pytest.raises(ablate.InputError, match="needs 999 GPUs"):
+    with pytest.raises(ablate.InputError, match="needs 999 of this machine's GPUs"):
         run(command_sweep(tmp_path, gpus=999))
     assert not (tmp_path / "runs").exists()
 
@@ -128,6 +129,7 @@ def test_looks_and_a_search_work_with_a_program(tmp_path):
     assert comparison["effect"] == pytest.approx(0.2, abs=0.02)
 
 
+@pytest.mark.kills
 @pytest.mark.parametrize(
     ("hang", "stop"),
     [("stubborn", signal.SIGINT), ("long", signal.SIGTERM), ("long", signal.SIGKILL), ("briefly", None)],

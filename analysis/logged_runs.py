@@ -10,7 +10,7 @@ from ablate.errors import Origin
 from ablate.records.manifest import Criterion, Trap
 from ablate.trainer_logs.arms import seed_labels
 from ablate.trainer_logs.digests import Digest
-from ablate.trainer_logs.names import SAME_AS
+from ablate.trainer_logs.names import non_finite_ends
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ def _results(arms: dict[str, list[Digest]], criterion: Criterion, until: int | N
             last_step = log.last_step if until is None else min(until, log.last_step)
             series = {step: score for step, score in log.series.get(metric, {}).items() if step <= last_step}
             non_finite = log.ends_non_finite if last_step == log.last_step else frozenset()
+            score_blew_up, gradient_blew_up = non_finite_ends(non_finite, metric)
             results.append(
                 ExternalRun(
                     arm,
@@ -53,8 +54,8 @@ def _results(arms: dict[str, list[Digest]], criterion: Criterion, until: int | N
                     seed,
                     series,
                     Origin(log.name),
-                    finished=metric not in non_finite and (any(series) or not is_trained),
-                    blew_up=not non_finite.isdisjoint((metric, *SAME_AS["update/grad_norm"])),
+                    finished=not score_blew_up and (any(series) or not is_trained),
+                    blew_up=score_blew_up or gradient_blew_up,
                     metrics=metrics_of(digest.steps, digest.columns, last_step),
                 )
             )

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from ablate.analysis.runs import load_runs
+from ablate.analysis.loading import load_runs
 from ablate.errors import InputError, Origin, unknown
 from ablate.records.manifest import FILE, Criterion, Manifest, chosen_after
 from ablate.values import build

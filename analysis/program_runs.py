@@ -16,6 +16,7 @@ def caveats(manifest: Manifest, runs: list[Run], out: Path) -> tuple[list[str], 
     if not digests:
         return [], []
     shared = {(trap.arm, repr(trap.cell)) for trap in manifest.traps if trap.kind == "identical"}
+    finished = {digests[run.id].log.name for run in runs if run.outcome.status == "finished"}
     traps = [
         trap
         for trap in mismatch_traps(runs, manifest.baseline)
@@ -26,7 +27,7 @@ def caveats(manifest: Manifest, runs: list[Run], out: Path) -> tuple[list[str], 
         by_name = {arm: [digests[run.id] for run in arm_runs] for arm, arm_runs in arms.items()}
         traps += log_traps(by_name, manifest.criterion, cell)
         for arm, arm_digests in by_name.items():
-            if short := [each.log for each in arm_digests if is_short(each.log)]:
+            if short := [each.log for each in arm_digests if is_short(each.log) and each.log.name in finished]:
                 message = (
                     f"{len(short)} of {len(arm_digests)} runs exited with status 0 before their planned steps "
                     f"({short[0].name} at step {short[0].last_step} of {short[0].planned_steps}), and are scored "

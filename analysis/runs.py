@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -11,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ablate.records.manifest import Cell, Criterion, Manifest, Variant
-from ablate.records.metrics import OVERLONG, relabelled, reward_labels
-from ablate.records.run_folder import RESULTS, Outcome, RunFolder, Status
+from ablate.records.metrics import OVERLONG
+from ablate.records.run_folder import RESULTS, Outcome, Status
 
 Series = dict[int, float]
 EVALUATED = ("eval/", "validation/")
@@ -131,60 +130,6 @@ def carried_forward(series: Series, steps: list[int], status: Status, goal: str)
     first, last = series[min(series)], series[max(series)]
     worse = min if goal == "max" else max
     return curve | {step: last if status == "starved" else worse(first, last) for step in steps if step > max(series)}
-
-
-def load_runs(manifest: Manifest, out: Path) -> list[Run]:
-    runs = []
-    for variant, seed, run_id in manifest.runs():
-        folder, schedule = RunFolder(out, run_id), variant.evaluation_steps
-        outcome = folder.outcome()  # Read before the metrics, so that a finished run always has all of its metrics.
-        by_step = {row["step"]: row["metrics"] for row in folder.rows("metrics")}
-        labels = [key.removeprefix("rewards.") for key in variant.config if key.startswith("rewards.")]
-        record = folder.read("config") if by_step and not variant.is_command else None
-        if record and (stored_labels := reward_labels(record["config"])) != labels:
-            by_step = {step: relabelled(metrics, stored_labels, labels) for step, metrics in by_step.items()}
-        if record and (rescoring := record["hashed"].get("rescoring")):  # The tricks acted in the original run.
-            for row in RunFolder(out, rescoring["source"]).rows("metrics"):
-                shares = {name: value for name, value in row["metrics"].items() if name.startswith("trick/")}
-                by_step[row["step"]] = by_step.get(row["step"], {}) | shares
-        metrics = Metrics(by_step)
-        if variant.is_command:
-            schedule = _logged_schedule(metrics.series(manifest.criterion.metric), outcome, folder.planned_steps())
-        elif outcome.status == "finished" and schedule[-1] not in metrics.series("eval/accuracy"):
-            outcome = Outcome("failed", f"The run's metrics are incomplete. Delete {folder.path} and run again.")
-        provenance, opened = folder.read("provenance"), folder.read("opened") if by_step else None
-        files_read = tuple(
-            path for digests in (opened or {}).get("files", {}).values() for path in digests if digests[path]
-        )
-        runs.append(
-            Run(
-                run_id,
-                variant,
-                seed,
-                outcome,
-                metrics,
-                manifest.criterion,
-                schedule,
-                provenance,
-                Rules.of(manifest),
-                files_read,
-                (folder.read("trainer") or {}).get("seconds", 0)
-                if variant.is_command and outcome.status in RESULTS
-                else 0,
-            )
-        )
-    return runs
-
-
-def _logged_schedule(scores: Series, outcome: Outcome, planned_steps: int) -> list[int]:
-    """The steps at which a user's program logged its score and, unless it finished, those at which it would have."""
-    steps = sorted({0, *scores})
-    if outcome.status == "finished" or len(steps) < 2:
-        return steps
-    if planned_steps <= steps[-1]:
-        return steps if planned_steps else [0]
-    interval = steps[-1] - steps[-2]
-    return [*steps, *range(steps[-1] + interval, planned_steps, interval), planned_steps]
 
 
 def by_arm(runs: Iterable[Run]) -> list[dict[str, list[Run]]]:

@@ -8,7 +8,7 @@ from support import write
 TRAINER = """
 import argparse, json, os, random, signal, subprocess, sys, time
 parser = argparse.ArgumentParser()
-defaults = dict(seed=0, gain=0.0, steps=4, planned=0, fail_at=0, nan_at=0, pause=0.0, out="", hang="")
+defaults = dict(seed=0, gain=0.0, steps=4, planned=0, fail_at=0, nan_at=0, stop_at=0, pause=0.0, out="", hang="")
 for name, default in defaults.items():
     parser.add_argument("--" + name, type=type(default), default=default)
 flags, others = parser.parse_known_args()
@@ -23,6 +23,8 @@ for step in range(flags.steps + 1):
     score = float("nan") if step >= flags.nan_at > 0 else 0.2 + (step > 0) * (0.3 + flags.gain)
     score += rng.gauss(0, 0.005)
     print(f"step:{step} - val/acc@1:{score} - actor/entropy:{1 - step / 100} - critic/score/mean:0.5 - timing_s/step:1")
+    if step == flags.stop_at > 0:
+        break
     time.sleep(flags.pause)
 if flags.hang:
     signal.signal(signal.SIGTERM, signal.SIG_IGN if flags.hang == "stubborn" else signal.SIG_DFL)

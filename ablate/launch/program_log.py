@@ -17,7 +17,7 @@ from ablate.records import files
 from ablate.records.run_folder import RESULTS, Outcome, RunFolder
 from ablate.trainer_logs import Log, in_our_names, likely_scores, read_logs
 from ablate.trainer_logs.log import LOG_FACTS
-from ablate.trainer_logs.names import discards_responses
+from ablate.trainer_logs.names import discards_responses, non_finite_ends
 
 MIN_SECONDS_BETWEEN_READS = 2
 READING_SHARE = 0.02  # A long log is read less often, so that reading takes at most this share of the time.
@@ -43,22 +43,25 @@ class ProgramLog:
         metric = self._job.metric
         if exit_code := self._facts()["exit"]:
             self.follow(now=True)
-            raise InputError(f"The program {processes.describe_exit(exit_code)}.")
+            ending = f"The program {processes.describe_exit(exit_code)}"
+            # To retry a run that blew up and then crashed until it happens not to would flatter its arm.
+            if (log := self._stored) and _scores(log, metric) and any(non_finite_ends(log.ends_non_finite, metric)):
+                return Outcome("diverged", f"{ending}, after its score or gradient had become NaN or infinite.")
+            raise InputError(f"{ending}.")
         self.note(read_with=[metric, self._job.config.logs])
         try:
             self._store(log := self._read())
         except InputError as error:
             raise InputError(f"No metrics were found: {error} {self._advice()}") from None
-        if not any((in_our_names(log) | log.series).get(metric, {})):  # Step 0 is before training.
-            if metric in log.series or metric in log.ends_non_finite:
-                raise InputError(f"The program logged no finite value of {metric} after step 0.")
-            names = dict.fromkeys([*get_close_matches(metric, log.series, 1), *likely_scores(log.series)]) or log.series
-            raise InputError(
-                f"The program did not log {metric}. It logged {', '.join(islice(names, 8))}. {self._advice()}"
-            )
-        if metric in log.ends_non_finite:
-            return Outcome("diverged", f"The last value of {metric} is not a finite number.")
-        return Outcome("finished")
+        scores, (score_blew_up, _) = _scores(log, metric), non_finite_ends(log.ends_non_finite, metric)
+        if scores and score_blew_up:
+            return Outcome("diverged", f"The last value of {metric} is NaN or infinite.")
+        if any(scores):  # Step 0 is before training.
+            return Outcome("finished")
+        if scores or score_blew_up:
+            raise InputError(f"The program logged no finite value of {metric} after step 0.")
+        names = dict.fromkeys([*get_close_matches(metric, log.series, 1), *likely_scores(log.series)]) or log.series
+        raise InputError(f"The program did not log {metric}. It logged {', '.join(islice(names, 8))}. {self._advice()}")
 
     def was_misread(self) -> bool:
         """Whether the last attempt failed only for its `metric` or `logs`, which the user has changed since."""
@@ -99,8 +102,13 @@ class ProgramLog:
                 by_step[step][name] = value
         rows = ({"step": step, "time": self._times[step], "metrics": by_step[step]} for step in sorted(by_step))
         files.write_atomically(self._folder.path / "metrics.jsonl", "".join(map(files.encode, rows)))
-        self.note(**{fact: getattr(log, fact) for fact in LOG_FACTS}, discards_responses=discards_responses(log))
+        facts = {fact: getattr(log, fact) for fact in LOG_FACTS} | {"ends_non_finite": sorted(log.ends_non_finite)}
+        self.note(**facts, discards_responses=discards_responses(log))
         self._stored = log
+
+
+def _scores(log: Log, metric: str) -> dict[int, float]:
+    return (in_our_names(log) | log.series).get(metric, {})
 
 
 def check_stored_log(job: CommandJob, folder: RunFolder) -> None:

@@ -11,8 +11,8 @@ from ablate.analysis.statistics import Levels
 from ablate.planning.plan import Plan
 from ablate.planning.power import Spreads
 from ablate.recipe.slot_table import conflict
+from ablate.records.follow_up import ACCUMULATED
 from ablate.records.manifest import Variant
-from ablate.spec.command import ACCUMULATED
 from ablate.spec.designs import MAX_FACTORS, ROWS
 from ablate.spec.seeding import CONFLICTS
 

@@ -70,7 +70,8 @@ def measured_spreads(manifest: Manifest, out: Path) -> Spreads:
     if stored_ids(out).isdisjoint(run_id for *_, run_id in manifest.runs()):
         return Spreads()
     from ablate.analysis.fractional import fits
-    from ablate.analysis.runs import by_arm, load_runs, pairs
+    from ablate.analysis.loading import load_runs
+    from ablate.analysis.runs import by_arm, pairs
     from ablate.analysis.statistics import pooled_spread
 
     runs = load_runs(manifest, out)

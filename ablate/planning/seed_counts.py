@@ -19,7 +19,7 @@ def next_look(whole: Plan, current: Plan | None, out: Path) -> Plan | None:
         return whole.shortened([manifest.looks[0]] * len(manifest.variants))
     if len(current.manifest.seeds) == manifest.looks[-1] or not _has_ended(current, out):
         return None
-    from ablate.analysis.runs import load_runs
+    from ablate.analysis.loading import load_runs
     from ablate.analysis.sequential import next_seed_counts
 
     counts = next_seed_counts(current.manifest, load_runs(current.manifest, out))

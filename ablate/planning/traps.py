@@ -6,7 +6,7 @@ from typing import Any
 
 from ablate.planning.setups import UNHASHED, AnySetup, Setup, differences
 from ablate.recipe.trick import Trick
-from ablate.spec.command import ACCUMULATED
+from ablate.records.follow_up import ACCUMULATED
 from ablate.spec.settings import RELATIVE_KEY, REWARD_KEYS, SOURCE_KEYS, TRICK, Layer
 from ablate.spec.spec import Spec
 

@@ -174,7 +174,9 @@ def _large_folders(folder: RunFolder) -> Iterator[tuple[Path, Kind]]:
     }
     for pattern, kind in patterns.items():
         for path in sorted(folder.path.glob(pattern)):
-            if path.is_dir() and (kind != "checkpoint" or re.fullmatch(r"step-\d+", path.name)):
+            if not path.is_dir() or (kind == "output" and not any(path.iterdir())):
+                continue
+            if kind != "checkpoint" or re.fullmatch(r"step-\d+", path.name):
                 yield path, kind
 
 

@@ -7,6 +7,8 @@ import yaml
 from pydantic import BaseModel
 
 Settings = dict[str, Any]
+ACCUMULATED = ("command.args", "command.inputs")
+"""A layer adds to these lists, so that the factors of a design can be combined."""
 
 
 class Template(BaseModel, frozen=True):
@@ -45,7 +47,8 @@ def _merged(layers: Iterable[Settings]) -> Settings:
         sections = {
             key: kept[key] | x for key, x in layer.items() if isinstance(x, dict) and isinstance(kept.get(key), dict)
         }
-        settings = kept | layer | sections
+        lists = {key: [*kept[key], *layer[key]] for key in ACCUMULATED if key in kept and key in layer}
+        settings = kept | layer | sections | lists
         settings["tricks"] = [*(item for item in earlier_tricks if _name(item) not in names), *added]
         settings["without"] = [*(name for name in earlier_removed if name not in names | edited), *removed]
     return {key: value for key, value in settings.items() if value or key not in ("tricks", "without")}

@@ -1,6 +1,8 @@
 """Reads the `command.*` keys, which make each run the user's own program."""
 
+import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from ablate.config.command import OUT, CommandConfig
@@ -11,8 +13,8 @@ COMMAND = "command"
 RUN, ARGS, OPTIONS, ENV, INPUTS, GPUS = (
     f"{COMMAND}.{name}" for name in ("run", "args", "options", "env", "inputs", "gpus")
 )
-ACCUMULATED = (ARGS, INPUTS)
-"""A layer adds to these lists, so that the factors of a design can be combined."""
+PASSED_ON = re.compile(r"(^|\.)command\.(run|args|options|env|inputs)(\.|$)")
+RANGE_FIELD = re.compile(r"^(search|tune)\.space\..*\.(low|high|log)$")
 SHELL_WORDS = ("|", "||", "&&", ">", ">>", "2>&1", "&>", "<")
 NO_SHELL = "No shell is involved"
 
@@ -23,6 +25,16 @@ def is_command_key(key: str) -> bool:
 
 def has_command(keys: Iterable[str]) -> bool:
     return any(map(is_command_key, keys))
+
+
+def with_words_as_text(node: Node) -> Node:
+    """Make text of every value that goes to the program, so that `3.10` stays so in labels, trials and follow-ups."""
+    if isinstance(node.value, dict):
+        return replace(node, value={key: with_words_as_text(child) for key, child in node.value.items()})
+    if isinstance(node.value, list):
+        return replace(node, value=list(map(with_words_as_text, node.value)))
+    is_word = node.value is not None and PASSED_ON.search(node.origin.key) and not RANGE_FIELD.match(node.origin.key)
+    return replace(node, value=node.written) if is_word else node
 
 
 def read_command(key: str, node: Node) -> Iterator[tuple[str, Any, Node]]:

@@ -12,7 +12,7 @@ from ablate.errors import InputError, Origin, unknown
 from ablate.recipe.recipe import Recipe
 from ablate.recipe.registry import Catalogue
 from ablate.recipe.trick import Trick, Workload
-from ablate.spec.command import ACCUMULATED
+from ablate.records.follow_up import ACCUMULATED
 from ablate.spec.profile import Profile
 from ablate.spec.settings import (
     DOTTED,

@@ -73,6 +73,12 @@ class Layer:
         for key, node in entries.items():
             self._add(key, node)
 
+    def to_python(self) -> dict[str, Any]:
+        """The layer as it was written, but with the command's keys dotted, so that layers can be merged by key."""
+        command = {key: setting.value for key, setting in self.settings.items() if is_command_key(key)}
+        written = {key: node for key, node in self.entries.items() if key in self.conditions or not is_command_key(key)}
+        return {key: node.to_python() for key, node in written.items()} | command
+
     def _add(self, key: str, node: Node) -> None:
         source, _, part = key.rpartition(".")
         if key in self._allowed_conditions:

@@ -16,7 +16,7 @@ from ablate.records.claims import Claim
 from ablate.records.follow_up import Template
 from ablate.records.manifest import Cell, Criterion, Search, folder_name
 from ablate.spec.claims import read_claims
-from ablate.spec.command import has_command
+from ablate.spec.command import has_command, with_words_as_text
 from ablate.spec.designs import BASELINE, Arm, Design, Designer
 from ablate.spec.merge import stack
 from ablate.spec.paths import existing_file
@@ -95,10 +95,7 @@ class Spec:
         arms = {name: Arm((layer,)) for name, layer in self.design.fractional.items()} or self.arms
         return Template(
             keys={key: self.entries[key].to_python() for key in FOLLOW_UP_KEYS if self.entries[key].value is not None},
-            changes={
-                name: [{key: node.to_python() for key, node in layer.entries.items()} for layer in arm.layers]
-                for name, arm in arms.items()
-            },
+            changes={name: [layer.to_python() for layer in arm.layers] for name, arm in arms.items()},
             arguments=self.arguments,
         )
 
@@ -116,7 +113,7 @@ def load_spec(
     seeds: int | Sequence[int] | None = None,
 ) -> Spec:
     path, root = _read(spec)
-    file_entries = root.mapping(SPEC_KEYS)
+    file_entries = with_words_as_text(root).mapping(SPEC_KEYS)
     entries = {key: Node(None, Origin(str(path), key=key)) for key in SPEC_KEYS} | file_entries
     if profile is not None:
         loaded_profile = load_profile(profile, Path(), Origin("--profile"))
@@ -287,7 +284,7 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Node]:
         if key.partition(".")[0] in SPEC_KEYS and not key.startswith("across."):
             hints = {"seeds": "Use --seeds.", "profile": "Use --profile.", "across": "Use across.KEY=[VALUES]."}
             raise InputError(f"this is not a config key. {hints.get(key, 'Set it in the sweep file.')}", origin)
-        arguments[key] = load_argument(key, text)
+        arguments[key] = with_words_as_text(load_argument(key, text))
     return arguments
 
 

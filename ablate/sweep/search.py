@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from ablate import machine
-from ablate.analysis.runs import load_runs
+from ablate.analysis.loading import load_runs
 from ablate.errors import InputError, LauncherError
 from ablate.files_read import READINGS
 from ablate.launch.execute import Executor
@@ -162,12 +162,17 @@ class Searcher:
         """Check the evaluation steps in order, so that the outcome does not depend on when this is called."""
         runs = load_runs(plan.manifest, self._out)
         curves, schedule = [run.curve(self._criterion.metric) for run in runs], runs[0].schedule
+        # A program's log may show its progress only at the end. To prune it then would save nothing.
+        can_prune = not (self._spec.is_command and all(run.ended for run in runs))
         for step in schedule[1:-1]:
             if step < PRUNING_WARMUP * schedule[-1] or step in attempt.proposed.reported:
                 continue
             if not all(step in curve for curve in curves):
                 break
-            if study.should_prune(attempt.proposed, step, value := fmean(curve[step] for curve in curves)):
+            if (
+                study.should_prune(attempt.proposed, step, value := fmean(curve[step] for curve in curves))
+                and can_prune
+            ):
                 return "pruned", None, f"It scored {value:.3f} at step {step}."
         scores = [run.score for run in runs if run.score is not None]
         return ("complete", fmean(scores), "") if len(scores) == len(runs) else None

@@ -1,7 +1,7 @@
 """Which of a trainer's metrics mean the same as ours. docs/compare.md gives the small differences."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import accumulate, pairwise
 from statistics import fmean
 
@@ -89,6 +89,14 @@ def in_our_names(log: Log) -> dict[str, Series]:
     if "time/step" in metrics and "time/eval" in metrics:
         metrics["time/step"] = _without_evaluation(metrics["time/step"], metrics["time/eval"])
     return metrics if discards_responses(log) else metrics | _verl_tokens(log)
+
+
+def non_finite_ends(names: Collection[str], metric: str) -> tuple[bool, bool]:
+    """Whether the score, and whether the gradient, is among `names`, the metrics whose last value is not finite."""
+    score, gradient = (
+        any(name in names for name in (each, *SAME_AS.get(each, ()))) for each in (metric, "update/grad_norm")
+    )
+    return score, gradient
 
 
 def discards_responses(log: Log) -> bool:

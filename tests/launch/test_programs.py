@@ -98,9 +98,23 @@ def test_an_ignored_seed_an_ignored_change_and_a_hidden_crash_are_flagged(tmp_pa
     assert {kind for arm, kind in found if arm == "short"} == {"identical_runs", "unequal_steps", "unfinished_runs"}
 
 
-def test_a_score_that_ends_as_nan_counts_as_diverged(tmp_path):
-    (row,) = run(command_sweep(tmp_path, ONE_ARM, args=["--steps=8", "--nan_at=5"])).runs.to_dicts()
-    assert (row["status"], row["score"]) == ("diverged", pytest.approx(row["initial"]))
+def test_a_run_that_blows_up_counts_as_diverged_as_it_does_for_compare_and_under_any_metric(tmp_path):
+    arms = {
+        "plain": [],
+        "midway": ["--nan_at=7"],
+        "at_once": ["--nan_at=1"],
+        "stops": ["--nan_at=4", "--stop_at=4"],
+        "crashes": ["--nan_at=4", "--fail_at=5"],
+    }
+    entries = f"arms: {json.dumps({arm: {'command.args': args} for arm, args in arms.items()})}"
+    other = run(command_sweep(tmp_path, entries, metric="critic/score/mean", args=["--steps=8"]), arms=list(arms)[:4])
+    assert other.runs["status"].to_list() == ["finished"] * 4 + ["pending"]
+    runs = run(command_sweep(tmp_path, entries, args=["--steps=8"])).runs
+    assert (runs["status"].to_list(), len(starts(tmp_path))) == (["finished"] + ["diverged"] * 4, 5)
+    assert runs["score"].to_list() == pytest.approx([0.5, 0.3, 0.2, 0.2, 0.2], abs=0.02)
+    logs = {row["arm"]: tmp_path / "runs" / "store" / row["id"] / "log.txt" for row in runs.to_dicts()}
+    compared = ablate.compare(logs, score="val/acc@1", out=tmp_path / "runs").runs
+    assert compared["score"].to_list() == pytest.approx(runs["score"].to_list())
 
 
 def test_a_missing_program_or_gpu_is_refused_before_anything_runs(tmp_path):
@@ -124,9 +138,11 @@ def test_runs_share_out_the_visible_gpus(tmp_path):
 def test_looks_and_a_search_work_with_a_program(tmp_path):
     result = run(command_sweep(tmp_path, f"margin: 0.02\nseeds: {{looks: [4, 6]}}\n{ARMS}"), seeds=None)
     assert (result.comparisons["verdict"].to_list(), len(starts(tmp_path))) == (["helps"], 8)
-    search = "search: {seeds: 1, space: {command.options.--gain: [0.05, 0.2]}}"
-    (comparison,) = run(command_sweep(tmp_path, search), seeds=2).comparisons.to_dicts()
-    assert comparison["effect"] == pytest.approx(0.2, abs=0.02)
+    search = "search: {seeds: 1, parallel: 3, space: {command.options.--gain: [0.05, 0.2, 0.15, -0.2]}}"
+    result = run(command_sweep(tmp_path, search), seeds=2)
+    assert result.comparisons["effect"].to_list() == [pytest.approx(0.2, abs=0.02)]
+    (trials,) = (each["trials"] for each in json.loads(result.report.with_suffix(".json").read_text())["searches"])
+    assert [trial["state"] for trial in trials] == ["complete"] * 4  # The last is the worst, but had already ended.
 
 
 @pytest.mark.kills

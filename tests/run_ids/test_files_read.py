@@ -8,7 +8,7 @@ import pytest
 from tiny_models import edit_json, save_tiny_model
 
 from ablate.analysis.findings import analyse
-from ablate.analysis.runs import load_runs
+from ablate.analysis.loading import load_runs
 from ablate.launch.local import LocalLauncher
 from ablate.planning.cache_misses import cache_misses
 from ablate.records.run_folder import RunFolder

@@ -124,3 +124,28 @@ def test_the_examples_plan_and_fit_the_schema(tmp_path, name, suffix):
     plan = planned(tmp_path / "sweep.yaml")
     assert (len(plan.jobs), plan.manifest.traps) == (10, [])
     assert Draft7Validator(sweep_schema()).is_valid(load_file(tmp_path / "sweep.yaml").to_python())
+
+
+def test_a_follow_up_sweep_passes_what_the_combined_factors_passed(tmp_path):
+    design = """
+seeds: 1
+design:
+  fractional:
+    a: {command.args: [--a, 010], command.env.A: 1.10}
+    b: {command: {args: [--b], env: {B: True}, options: {x: {y: [1e-6]}}}}
+"""
+    spec = load_spec(str(command_sweep(tmp_path, design)))
+    write(spec.folder / "s.yaml", (spec.folder / "s.yaml").read_text().replace('"--out={out}"', '"--out={out}", 3.10'))
+    spec = load_spec(str(spec.folder / "s.yaml"))
+    follow_up = planned(write(tmp_path / "next.yaml", spec.template().text("next", {"a+b": ["a", "b"]}, 3)))
+    assert setup_of(follow_up).config == setup_of(make_plan(spec), "a+b").config
+    assert setup_of(follow_up).config.words()[-5:] == ["3.10", "--a", "010", "--b", "x.y=[1e-6]"]
+
+
+def test_cells_and_search_choices_keep_their_spelling_and_ranges_stay_numbers(tmp_path):
+    entries = f"{ONE_ARM}across: {{command.options.v: [3.1, 3.10]}}\n"
+    entries += "tune: {space: {command.options.id: [007, True], command.options.lr: {low: 1e-6, high: 1, log: true}}}"
+    spec = load_spec(str(command_sweep(tmp_path, entries)))
+    assert [cell["command.options.v"] for cell, _ in spec.cells] == ["3.1", "3.10"]
+    choices, search_range = spec.space.dimensions.values()
+    assert (choices, search_range.low, search_range.log) == (["007", "True"], 1e-6, True)

@@ -17,6 +17,7 @@ from ablate.analysis.table_file import read_rows
 from ablate.errors import InputError, Origin
 from ablate.records.manifest import FILE, REPORT_HTML, Criterion, folder_name
 from ablate.reports.page import write_report
+from ablate.tables.numbers import check_decimal
 from ablate.trainer_logs.selection import read_arms
 from ablate.values import build
 
@@ -154,8 +155,7 @@ def free_name(name: str | None, stem: str, out: Path) -> str:
 def _check(request: Request) -> None:
     if bool(request.file or request.arms) == bool(request.mlflow):
         raise InputError("pass either logs, as in grpo='logs/grpo-*' dapo='logs/dapo-*', or a file, or --mlflow.")
-    if request.decimal not in (None, ".", ","):
-        raise InputError(f"should be '.' or ',', but is {request.decimal!r}.", Origin("--decimal"))
+    check_decimal(request.decimal)
     if request.spread is not None and not 0 < request.spread < 1e100:
         raise InputError(f"should be a standard deviation above 0, but is {request.spread}.", Origin("--spread"))
     if request.until is not None and request.until < 1:

@@ -102,13 +102,14 @@ def conclude(manifest: Manifest, runs: list[Run], shifts: dict[str, list[Shift]]
 def analyse(manifest: Manifest, out: Path) -> Findings:
     runs = load_runs(manifest, out)
     notes = [note for run in runs for note in overlong_notes(run.overlong, run.variant.config.get("data.overlong", ""))]
-    log_notes, log_traps = caveats(manifest, runs, out)
+    log_notes, log_traps = caveats(manifest, runs)
     manifest = manifest.model_copy(update={"notes": list(dict.fromkeys([*manifest.notes, *notes, *log_notes]))})
     findings = conclude(manifest, runs, stored_shifts(out))
-    findings = replace(findings, traps=[*findings.traps, *log_traps])
+    traps = [*findings.traps, *log_traps]
     return replace(
         findings,
-        scoreboard=scoreboard(manifest, runs, findings.traps, out) if manifest.claims else None,
+        traps=traps,
+        scoreboard=scoreboard(manifest, runs, traps, out) if manifest.claims else None,
         mechanisms=mechanisms(manifest, runs, findings.changes),
         fits=fractional.fits(manifest, runs),
         costs=evidence.costs(runs),

@@ -43,6 +43,7 @@ def load_runs(manifest: Manifest, out: Path) -> list[Run]:
                 provenance,
                 Rules.of(manifest),
                 files_read,
+                (folder.read("trainer") or {}) if by_step and variant.is_command else {},
             )
         )
-    return as_logged(runs, out) if any(variant.is_command for variant in manifest.variants) else runs
+    return as_logged(runs) if any(variant.is_command for variant in manifest.variants) else runs

@@ -1,18 +1,15 @@
 """Notes and traps for a sweep whose runs are the user's own program. They are those that `ablate compare` gives."""
 
-from pathlib import Path
-
 from ablate.analysis.log_caveats import is_short, log_notes, log_traps
 from ablate.analysis.mismatches import mismatch_traps
 from ablate.analysis.runs import Run, by_arm
 from ablate.records.manifest import Manifest, Trap
-from ablate.records.run_folder import RunFolder
 from ablate.trainer_logs.digests import Digest
 from ablate.trainer_logs.log import LOG_FACTS, Log
 
 
-def caveats(manifest: Manifest, runs: list[Run], out: Path) -> tuple[list[str], list[Trap]]:
-    digests = {run.id: _digest(run, out) for run in runs if run.variant.is_command and run.ended}
+def caveats(manifest: Manifest, runs: list[Run]) -> tuple[list[str], list[Trap]]:
+    digests = {run.id: _digest(run) for run in runs if run.variant.is_command and run.ended}
     if not digests:
         return [], []
     shared = {(trap.arm, repr(trap.cell)) for trap in manifest.traps if trap.kind == "identical"}
@@ -37,9 +34,8 @@ def caveats(manifest: Manifest, runs: list[Run], out: Path) -> tuple[list[str], 
     return log_notes([each.log for each in digests.values()], manifest.criterion.metric), traps
 
 
-def _digest(run: Run, out: Path) -> Digest:
-    facts = RunFolder(out, run.id).read("trainer") or {"kind": "a log"}  # Users may have deleted the file.
-    metric = run.criterion.metric
+def _digest(run: Run) -> Digest:
+    facts, metric = run.trainer or {"kind": "a log"}, run.criterion.metric
     scores = {metric: run.metrics.series(metric)} if metric in run.metrics.columns else {}
     log = Log(f"run {run.id}", series=scores, **{name: facts[name] for name in LOG_FACTS if name in facts})
     return Digest(log, run.metrics.steps, run.metrics.columns, facts.get("discards_responses", False))

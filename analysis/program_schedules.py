@@ -4,22 +4,17 @@ This is done when runs are read, because it depends on the metric and on where t
 """
 
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 from ablate.analysis.mismatches import COMPLETE_FRACTION
 from ablate.analysis.runs import Run
-from ablate.records.run_folder import Outcome, RunFolder
+from ablate.records.run_folder import Outcome
 from ablate.trainer_logs.names import non_finite_ends
 
-Facts = dict[str, Any]
 
-
-def as_logged(runs: list[Run], out: Path) -> list[Run]:
-    facts = {run: _facts(run, out) for run in runs}
+def as_logged(runs: list[Run]) -> list[Run]:
     longest: dict[tuple[str, str | None], list[int]] = {}  # By cell and arm, and by cell alone.
     for run in runs:
-        if run.ended and not facts[run].get("exit") and not any(_blow_ups(run, facts[run])):
+        if run.ended and not run.trainer.get("exit") and not any(_blow_ups(run)):
             for arm in (run.variant.arm, None):
                 key = repr(run.variant.cell), arm
                 longest[key] = max(longest.get(key, [0]), _steps(run), key=max)
@@ -28,28 +23,24 @@ def as_logged(runs: list[Run], out: Path) -> list[Run]:
         cell = repr(run.variant.cell)
         return longest.get((cell, run.variant.arm)) or longest.get((cell, None), [0])
 
-    return [_completed(run, facts[run], reference(run)) for run in runs]
-
-
-def _facts(run: Run, out: Path) -> Facts:
-    return (RunFolder(out, run.id).read("trainer") or {}) if len(run.metrics.steps) else {}
+    return [_completed(run, reference(run)) for run in runs]
 
 
 def _steps(run: Run) -> list[int]:
     return sorted({0, *run.metrics.series(run.criterion.metric)})
 
 
-def _blow_ups(run: Run, facts: Facts) -> tuple[bool, bool]:
-    return non_finite_ends(facts.get("ends_non_finite", ()), run.criterion.metric)
+def _blow_ups(run: Run) -> tuple[bool, bool]:
+    return non_finite_ends(run.trainer.get("ends_non_finite", ()), run.criterion.metric)
 
 
-def _completed(run: Run, facts: Facts, reference: list[int]) -> Run:
+def _completed(run: Run, reference: list[int]) -> Run:
     """`reference` has the evaluation steps of a run like this one that stayed finite."""
+    facts = run.trainer
     steps, planned, last_step = _steps(run), facts.get("planned_steps") or 0, facts.get("last_step", 0)
     if not run.ended:  # A search follows it, and needs to know how far it has come.
         return replace(run, schedule=_continued(steps, planned) if planned and len(steps) > 1 else [0])
-    run = replace(run, seconds=facts.get("seconds", 0))
-    score_blew_up, gradient_blew_up = _blow_ups(run, facts)
+    score_blew_up, gradient_blew_up = _blow_ups(run)
     stopped_early = last_step < COMPLETE_FRACTION * (planned or reference[-1])
     if not (
         facts.get("exit") or score_blew_up or (gradient_blew_up and stopped_early) or (run.collapsed and not facts)

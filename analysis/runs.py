@@ -67,8 +67,8 @@ class Run:
     rules: Rules = field(default_factory=Rules)
     files_read: tuple[str, ...] = ()
     """By the user's rewards and plug-ins. Release 0.1.0 did not record them."""
-    seconds: float = 0
-    """How long a user's program ran. Its log may time only a part of that."""
+    trainer: dict[str, Any] = field(default_factory=dict)
+    """For a user's program: its trainer.json, unless the user has deleted that."""
 
     @property
     def ended(self) -> bool:
@@ -102,7 +102,8 @@ class Run:
             for steps, values in map(self.metrics.points, ("tokens/generated", "time/step", "time/eval"))
         )
         devices = (self.provenance or {}).get("devices") or self.variant.config.get("train.ranks", 1)
-        return tokens, max(sum(seconds), self.seconds) / 3600 * devices
+        # A program's log may time only a part of its run.
+        return tokens, max(sum(seconds), self.trainer.get("seconds", 0)) / 3600 * devices
 
     @cached_property
     def score(self) -> float | None:

@@ -5,7 +5,6 @@ from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 
-from ablate.cli.options import check_decimal
 from ablate.cli.output import say, say_json, say_table
 from ablate.config import TrainConfig
 from ablate.config.rewards import READS_THE_ANSWER, Reward
@@ -15,6 +14,7 @@ from ablate.rewards.marks import FORMATTED, REWARDED_UNMARKED, Attempt, UnknownI
 from ablate.spec.reward_specs import read_rewards
 from ablate.spec.yaml_nodes import Node, load_argument
 from ablate.tables import read_table
+from ablate.tables.numbers import check_decimal
 from ablate.tables.table import Table
 from ablate.tasks import columns
 from ablate.tasks.fields import as_text, prompt_of

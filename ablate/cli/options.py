@@ -5,8 +5,6 @@ from typing import Annotated
 
 import typer
 
-from ablate.errors import InputError, Origin
-
 DEFAULT_OUT = Path("runs")
 SPEC_HELP = "A sweep file or the name of a built-in sweep, followed by overrides such as train.steps=50."
 
@@ -28,8 +26,3 @@ Margin = Annotated[
 ]
 Sweep = Annotated[str | None, typer.Argument(help="A sweep's name or file. By default, every sweep in --out.")]
 RunId = Annotated[str, typer.Argument(help="A run id, or a prefix of one.")]
-
-
-def check_decimal(mark: str | None) -> None:
-    if mark not in (None, ".", ","):
-        raise InputError(f"should be '.' or ',', but is {mark!r}.", Origin("--decimal"))

@@ -9,16 +9,16 @@ from ablate.launch.local import LocalLauncher
 from ablate.planning.estimates import Pace, pace_of
 from ablate.planning.job import Job
 from ablate.run_ids.history import History
-from ablate.tasks.dataset import load_dataset
+from ablate.tasks.dataset import Dataset
 
 PROBE_STEPS = 2
 
 
-def time_steps(job: Job) -> Pace:
+def time_steps(job: Job, dataset: Dataset) -> Pace:
     probe_settings = {"steps": PROBE_STEPS, "checkpoint_every": None, "keep_optimizer": False, "checkpoint_dir": None}
     config = job.config.model_copy(update={"train": job.config.train.model_copy(update=probe_settings), "prefix": None})
     with tempfile.TemporaryDirectory(prefix="ablate-") as scratch, closing(LocalLauncher()) as launcher:
-        job = job.replanned(load_dataset(config), History(None), config=config, out=scratch, trunk=None)
+        job = job.replanned(dataset, History(None), config=config, out=scratch, trunk=None)
         launcher.check(job)
         list(launcher.run([job], math.inf))
         if (pace := pace_of(job.folder())) is None:

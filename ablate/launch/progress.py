@@ -12,7 +12,7 @@ from rich.text import Text
 
 from ablate.launch.stalls import stall_of
 from ablate.records.manifest import Manifest, run_label
-from ablate.records.run_folder import OUTPUT_FOLLOWS, RunFolder
+from ablate.records.run_folder import OUTPUT_FOLLOWS, Outcome, RunFolder
 from ablate.spec.seeding import TRIAL_SEEDS
 from ablate.terminal import printable
 
@@ -34,7 +34,7 @@ class Progress:
         self._out = out
         self._ended: set[str] = set()
         self._stalled: set[str] = set()
-        self._last_lines: set[str] = set()
+        self._shown_endings: set[str] = set()
         self._start = self._last_line = self._last_stall_check = time.monotonic()
         self._console = Console(stderr=True, soft_wrap=True)
         self._live = Live(console=self._console, transient=True, auto_refresh=False, redirect_stdout=False)
@@ -62,8 +62,9 @@ class Progress:
         if ended:
             for message in (RunFolder(self._out, ended).read("provenance") or {}).get("damaged_checkpoints", ()):
                 self._print_line(printable(f"{self._labels[ended]}: {message} The run started from an earlier step."))
-            self._print_line(f"{count} {self._labels[ended]}: {self._outcome_text(ended)} ({time_left})")
-            self._print_output(ended)
+            outcome = RunFolder(self._out, ended).outcome()
+            self._print_line(f"{count} {self._labels[ended]}: {self._outcome_text(ended, outcome)} ({time_left})")
+            self._print_output(outcome)
         if not self._knows_steps:
             steps_done = len(self._ended)
         if self._console.is_terminal:
@@ -98,20 +99,19 @@ class Progress:
                 self._print_line(f"{self._labels[run_id]}: stalled, {stalled[run_id]}.")
             self._stalled, self._last_stall_check = set(stalled), time.monotonic()
 
-    def _outcome_text(self, run_id: str) -> str:
+    def _outcome_text(self, run_id: str, outcome: Outcome) -> str:
         folder = RunFolder(self._out, run_id)
-        outcome = folder.outcome()
         if outcome.status != "finished":
             return printable(f"{outcome.status}. {outcome.reason.partition(OUTPUT_FOLLOWS)[0]} See {folder.log}")
         scores = [row["metrics"][self._metric] for row in folder.rows("metrics") if self._metric in row["metrics"]]
         accuracies = " -> ".join(f"{score:.3f}" for score in scores[:1] + scores[1:][-1:])
         return printable(f"finished, {self._metric_label} {accuracies}") if accuracies else "finished"
 
-    def _print_output(self, run_id: str) -> None:
+    def _print_output(self, outcome: Outcome) -> None:
         """When every run fails in the same way, one copy of the program's last lines is enough."""
-        output = RunFolder(self._out, run_id).outcome().reason.partition(OUTPUT_FOLLOWS)[2]
-        if output and (last_line := output.rpartition("\n")[2]) not in self._last_lines:
-            self._last_lines.add(last_line)
+        output = outcome.reason.partition(OUTPUT_FOLLOWS)[2]
+        if output and (last_line := output.rpartition("\n")[2]) not in self._shown_endings:
+            self._shown_endings.add(last_line)
             self._print_line(printable(output))
 
     def _print_line(self, text: str) -> None:

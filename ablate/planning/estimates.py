@@ -13,8 +13,10 @@ from ablate.planning.commands import CommandJob
 from ablate.planning.job import Job
 from ablate.planning.model_size import Size, size_of
 from ablate.planning.plan import Plan
+from ablate.planning.setups import Setup
 from ablate.records.cleanup import size_of_folder
 from ablate.records.run_folder import RESULTS, RunFolder, stored_ids
+from ablate.tasks.dataset import Dataset
 
 GIB = 2**30
 OVERHEAD_BYTES = 3 * GIB  # The CUDA context, kernels, one chunk of logits, and fragmentation.
@@ -22,7 +24,7 @@ PROMPT_TOKENS = 1024
 RUNS_TIMED = 4
 Pace = tuple[float, float]
 """Seconds per training step, and seconds per evaluation."""
-Probe = Callable[[Job], Pace]
+Probe = Callable[[Job, Dataset], Pace]
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def estimate(plan: Plan, out: Path, *, gpu_gib: float | None = None, probe: Prob
             "or set train.activation_checkpointing or train.offload."
         )
     warnings += _disk_warnings(total_disk, out)
-    timed, shared_steps = _paces(jobs, missing, started, probe), plan.manifest.branch_at or 0
+    timed, shared_steps = _paces(plan, jobs, missing, started, probe), plan.manifest.branch_at or 0
     parts = [(job, shared_steps, job.config.train.steps) for job in missing]
     hours = _hours([*parts, *((job, 0, shared_steps) for job in trunks)], timed)
     whole_runs = [(job, 0, job.config.train.steps) for job in {id(job.config): job for job in jobs}.values()]
@@ -155,7 +157,7 @@ def _max_parallel_runs(train: TrainConfig) -> int:
 
 
 def _paces(
-    jobs: list[Job], missing: list[Job], started: dict[str, RunFolder], probe: Probe | None
+    plan: Plan, jobs: list[Job], missing: list[Job], started: dict[str, RunFolder], probe: Probe | None
 ) -> dict[object, list[Pace]]:
     """The paces of timed runs, by config and by model."""
     timed: dict[object, list[Pace]] = {}
@@ -165,8 +167,8 @@ def _paces(
             timed.setdefault(id(job.config), []).append(pace)
             timed.setdefault(job.model, []).append(pace)
     for job in missing:
-        if probe and job.model not in timed:
-            timed[job.model] = [probe(job)]
+        if probe and job.model not in timed and isinstance(setup := plan.setups[job.run_id], Setup):
+            timed[job.model] = [probe(job, setup.dataset)]
     return timed
 
 

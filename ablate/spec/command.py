@@ -69,7 +69,7 @@ def read_command(key: str, node: Node) -> Iterator[tuple[str, Any, Node]]:
 
 
 def _is_nested(node: Node) -> bool:
-    return isinstance(node.value, dict) and bool(node.value) and node.value.keys().isdisjoint(_bare_placeholders(node))
+    return isinstance(node.value, dict) and bool(node.value) and not _bare_placeholders(node)
 
 
 def _bare_placeholders(node: Node) -> list[str]:

@@ -26,6 +26,11 @@ def parse_number(value: Any, mark: str) -> float | None:
     return float(value) if is_number else None
 
 
+def check_decimal(mark: str | None) -> None:
+    if mark not in (None, ".", ","):
+        raise InputError(f"should be '.' or ',', but is {mark!r}.", Origin("--decimal"))
+
+
 def decimal_mark(
     values: Iterable[Any], place: Callable[[int], Origin], column: str, remedy: str, *, whole: bool = False
 ) -> str:

@@ -59,8 +59,8 @@ def _read_file(path: Path, keep: Keep | None) -> list[Log]:
 
 
 def _read_folder(folder: Path, keep: Keep | None) -> Log:
-    if state := trl.latest_state(folder):
-        return trl.read_state(state, keep)
+    if log := trl.read_latest_state(folder, keep):
+        return log
     writers: dict[Path, list[Path]] = {}
     for path in sorted(filter(is_event_file, folder.rglob("*tfevents*")), key=natural_order):
         writers.setdefault(path.parent, []).append(path)

@@ -19,25 +19,28 @@ STATE_KIND, PRINTED_KIND = f"TRL's {STATE}", "TRL's console output"
 PRINTED = re.compile(r"\{'[^{}\n]*'epoch': [^{}\n]*\}")
 
 
-def latest_state(folder: Path) -> Path | None:
+def read_latest_state(folder: Path, keep: Keep | None) -> Log | None:
     """Each state holds the whole history up to its step, so only the latest is needed."""
     checkpoints = {
         int(match[1]): path
         for path in folder.glob(f"checkpoint-*/{STATE}")
         if (match := re.fullmatch(r"checkpoint-(\d+)", path.parent.name))
     }
-    if (folder / STATE).is_file() and (not checkpoints or _state(folder / STATE)["global_step"] >= max(checkpoints)):
-        return folder / STATE
-    return checkpoints[max(checkpoints)] if checkpoints else None
+    if (final := folder / STATE).is_file() and (state := _state(final))["global_step"] >= max(checkpoints, default=0):
+        return _as_log(state, final, keep)
+    return read_state(checkpoints[max(checkpoints)], keep) if checkpoints else None
 
 
 def read_state(path: Path, keep: Keep | None) -> Log:
-    state, history = _state(path), History(keep)
+    return _as_log(_state(path), path, keep)
+
+
+def _as_log(state: dict[str, Any], path: Path, keep: Keep | None) -> Log:
+    history = History(keep)
     for row in state["log_history"]:
         if isinstance(row, dict) and (step := as_step(row.pop("step", None))) is not None:
             history.add_fields(step, row)
     history.last_step = max(history.last_step, state["global_step"])
-
     return history.log(path, STATE_KIND, planned_steps=as_step(state.get("max_steps")) or None)
 
 

@@ -31,7 +31,9 @@ def costs(runs: list[Run]) -> list[dict[str, Any]]:
             tokens, hours = map(sum, zip(*each_run, strict=True))
             seeds_seen |= {run.seed for run in arm_runs}
             label = {"arm": arm, "cell": arm_runs[0].variant.cell, "runs": len(arm_runs)}
-            entries += [label | {"tokens": tokens or None, "device_hours": hours}] if tokens or hours else []
+            if tokens or hours:
+                is_unknown = not tokens and arm_runs[0].variant.is_command
+                entries.append(label | {"tokens": None if is_unknown else tokens, "device_hours": hours})
     return entries
 
 

@@ -66,7 +66,7 @@ def tables(findings: Findings) -> dict[str, ReportTable]:
         "costs": [
             _subject(entry["cell"], entry["arm"])
             | {"Runs": NumberText(entry["runs"])}
-            | {"Generated tokens": NumberText(f"{entry['tokens']:.0f}" if entry["tokens"] else "not logged")}
+            | {"Generated tokens": NumberText("not logged" if entry["tokens"] is None else f"{entry['tokens']:.0f}")}
             | {"Device-hours": NumberText(f"{entry['device_hours']:.3g}")}
             for entry in findings.costs
         ],

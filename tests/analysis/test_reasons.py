@@ -127,3 +127,8 @@ def test_report_takes_another_criterion_marks_it_and_keeps_the_declared_report(t
     assert json.loads(reported("--paired", "--margin", 0.05).stdout)["post_hoc"] == ["paired"]
     assert (tmp_path / "sweep" / "report.json").read_text() == declared
     assert "Did you mean 'policy/entropy'" in reported("--metric", "policy/entrop").stderr
+
+
+def test_own_runs_that_only_evaluate_cost_no_tokens_rather_than_an_unknown_number(tmp_path):
+    findings = made_up(tmp_path, "seeds: 1\narms: {only: {}}", lambda *_: {"eval/accuracy": 0.5, "time/eval": 1})
+    assert [each["tokens"] for each in findings.costs] == [0]

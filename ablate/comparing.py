@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ablate.analysis import external_runs
+from ablate.analysis.external import external_runs
+from ablate.analysis.external.logged_runs import from_logs
+from ablate.analysis.external.table_file import read_rows
 from ablate.analysis.findings import Findings
-from ablate.analysis.logged_runs import from_logs
-from ablate.analysis.table_file import read_rows
 from ablate.errors import InputError, Origin
 from ablate.records.manifest import FILE, REPORT_HTML, Criterion, folder_name
 from ablate.reports.page import write_report

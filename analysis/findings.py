@@ -9,9 +9,9 @@ from typing import Any
 
 from ablate.analysis import evidence, fractional
 from ablate.analysis.claims import CheckedClaim, check_claims
+from ablate.analysis.external.program_runs import caveats
 from ablate.analysis.loading import load_runs
 from ablate.analysis.mechanisms import Mechanism, mechanisms
-from ablate.analysis.program_runs import caveats
 from ablate.analysis.runs import Change, Run
 from ablate.analysis.scoreboard import Scoreboard, scoreboard
 from ablate.analysis.traps import find_traps

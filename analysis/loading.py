@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ablate.analysis.program_schedules import as_logged
+from ablate.analysis.external.program_schedules import as_logged
 from ablate.analysis.runs import Metrics, Rules, Run
 from ablate.records.manifest import Manifest
 from ablate.records.metrics import relabelled, reward_labels

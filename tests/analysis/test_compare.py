@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 import ablate
-from ablate.analysis import external_runs
-from ablate.analysis.table_file import read_rows
+from ablate.analysis.external import external_runs
+from ablate.analysis.external.table_file import read_rows
 from ablate.records.manifest import Criterion
 from support import cli, write, write_rows
 

@@ -8,12 +8,12 @@ import pytest
 from made_up_sweeps import follow
 from scipy import stats
 
-from ablate.analysis import external_runs
 from ablate.analysis.claims import check_claims
+from ablate.analysis.external import external_runs
+from ablate.analysis.external.table_file import read_rows
 from ablate.analysis.power import PowerModel, seed_range
 from ablate.analysis.scoreboard import read_scoreboards
 from ablate.analysis.statistics import rate_bound, welch
-from ablate.analysis.table_file import read_rows
 from ablate.records.manifest import Criterion
 from ablate.reports.answers import answers
 from support import TWO_ARMS, cli, write

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ablate.analysis.external_runs import Columns, from_rows
-from ablate.analysis.table_file import read_rows
+from ablate.analysis.external.external_runs import Columns, from_rows
+from ablate.analysis.external.table_file import read_rows
 from ablate.errors import InputError
 from ablate.spec.yaml_nodes import load_argument
 from ablate.tables.numbers import decimal_mark, parse_number

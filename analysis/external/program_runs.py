@@ -1,7 +1,7 @@
 """Notes and traps for a sweep whose runs are the user's own program. They are those that `ablate compare` gives."""
 
-from ablate.analysis.log_caveats import is_short, log_notes, log_traps
-from ablate.analysis.mismatches import mismatch_traps
+from ablate.analysis.external.log_caveats import is_short, log_notes, log_traps
+from ablate.analysis.external.mismatches import mismatch_traps
 from ablate.analysis.runs import Run, by_arm
 from ablate.records.manifest import Manifest, Trap
 from ablate.trainer_logs.digests import Digest

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any
 
-from ablate.analysis.alignment import ExternalRun, aligned_runs
+from ablate.analysis.external.alignment import ExternalRun, aligned_runs
+from ablate.analysis.external.mismatches import mismatch_traps, score_traps
+from ablate.analysis.external.table_file import number_reader
 from ablate.analysis.findings import Findings, conclude
 from ablate.analysis.mechanisms import mechanisms
-from ablate.analysis.mismatches import mismatch_traps, score_traps
 from ablate.analysis.runs import Rules, Run, by_arm, pairs
-from ablate.analysis.table_file import number_reader
 from ablate.errors import InputError, Origin, unknown
 from ablate.records.manifest import Criterion, Manifest, Trap, cell_label, few_seeds, label_in
 from ablate.tables.table import SUMMARY_LABEL, clean, folded

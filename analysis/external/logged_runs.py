@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from statistics import median_high
 
-from ablate.analysis.alignment import ExternalRun, has_fallen, metrics_of
-from ablate.analysis.external_runs import as_seed
-from ablate.analysis.log_caveats import is_short, log_notes, log_traps
+from ablate.analysis.external.alignment import ExternalRun, has_fallen, metrics_of
+from ablate.analysis.external.external_runs import as_seed
+from ablate.analysis.external.log_caveats import is_short, log_notes, log_traps
 from ablate.errors import Origin
 from ablate.records.manifest import Criterion, Trap
 from ablate.trainer_logs.arms import seed_labels

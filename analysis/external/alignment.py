@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ablate.analysis.collapses import fall_in
-from ablate.analysis.mismatches import COMPLETE_FRACTION
+from ablate.analysis.external.mismatches import COMPLETE_FRACTION
 from ablate.analysis.runs import Metrics, Rules, Run, Series
 from ablate.errors import Origin
 from ablate.records.manifest import Cell, Criterion, Variant

@@ -5,7 +5,7 @@ This is done when runs are read, because it depends on the metric and on where t
 
 from dataclasses import replace
 
-from ablate.analysis.mismatches import COMPLETE_FRACTION
+from ablate.analysis.external.mismatches import COMPLETE_FRACTION
 from ablate.analysis.runs import Run
 from ablate.records.run_folder import Outcome
 from ablate.trainer_logs.names import non_finite_ends

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ablate.analysis.mismatches import COMPLETE_FRACTION
+from ablate.analysis.external.mismatches import COMPLETE_FRACTION
 from ablate.records.manifest import Cell, Criterion, Trap
 from ablate.trainer_logs.arms import stated_seed
 from ablate.trainer_logs.digests import Digest

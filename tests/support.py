@@ -35,6 +35,7 @@ search: {seeds: 1, parallel: 3, space: {train.lr: [1e-4, 2e-4, 3e-4, 0.1]}}
 # These count the tokens whose KL is not exactly 0. Near the reference model, that depends on the CPU's rounding.
 ROUNDING_SENSITIVE = ("trick/kl_loss", "trick/kl_reward")
 ONE_ARM = "arms: {only: {}}\n"
+A_COMMAND = "metric: m\nbase: {command.run: [train, '{seed}']}\n"
 TWO_ARMS = "arms:\n  plain: {}\n  centred: {tricks: [group_mean]}\n"
 
 
@@ -174,13 +175,6 @@ def store_run(out, run_id, metrics_by_step, status="finished", torch_version="2.
             folder.write("diagnostics", diagnostics)
         if status != "pending":
             folder.end(Outcome(status))
-    return folder
-
-
-def store_command_run(out, run_id):
-    """The folder of a run of the user's own trainer that has logged nothing yet."""
-    folder = store_run(out, run_id, {}, "pending")
-    folder.write("config", {"id": run_id, "config": {"command": {"run": ["train"]}, "seed": 0}})
     return folder
 
 

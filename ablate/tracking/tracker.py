@@ -64,14 +64,10 @@ class Run:
         return place | {"seed": self.seed} | flatten({"cell": self.variant.cell, **environment})
 
     @cached_property
-    def is_command(self) -> bool:
-        """The metrics of a user's own trainer are read from its log again and again, so earlier rows can change."""
-        return bool((self.folder.read("config") or {}).get("config", {}).get("command"))
-
-    @cached_property
     def rows(self) -> list[Row]:
+        """A user's own trainer may still add to its last step, so that row waits."""
         rows = self.folder.rows("metrics")
-        return rows[:-1] if self.status == "running" and self.is_command else rows  # It may still log that step.
+        return rows[:-1] if self.status == "running" and self.variant.is_command else rows
 
     @cached_property
     def metric_names(self) -> list[tuple[str, ...]]:
@@ -133,13 +129,14 @@ def update_copy(tracker: Tracker, run: Run) -> None:
     rows = run.rows
     if run.folder.read("provenance") != run.provenance:
         return  # The run was restarted while we were reading it.
+    rows_can_change = run.variant.is_command  # Its metrics are read from its log again and again.
     # Trackers cannot take values back. If copied rows have changed, the run is copied afresh, once, when it ends.
-    if copied is None or (has_ended and run.is_command and copied.digest != _digest("", rows[: copied.rows])):
+    if copied is None or (has_ended and rows_can_change and copied.digest != _digest("", rows[: copied.rows])):
         tracker.start(run)
         copied = tracker.copied(run) or Copied()
     batch_size = max(1, MAX_BATCH_VALUES // max([1, *(len(row["metrics"]) for row in rows)]))
     while batch := rows[copied.rows : copied.rows + batch_size]:
-        digest = _digest(copied.digest, batch) if run.is_command else ""
+        digest = _digest(copied.digest, batch) if rows_can_change else ""
         copied = replace(copied, rows=copied.rows + len(batch), digest=digest)
         tracker.add_rows(run, batch, copied)
     if copied.status != run.status:

@@ -24,12 +24,12 @@ from ablate.tracking.copier import copy_runs
 from ablate.tracking.mirror import Mirror
 from ablate.tracking.mlflow import MlflowTracker, distinct_names, mlflow_name, read_experiment
 from support import (
+    A_COMMAND,
     TWO_ARMS,
     free_port,
     plan_of,
     rewrite_metrics,
     running,
-    store_command_run,
     store_run,
     stored_sweep,
     wait_for,
@@ -104,9 +104,9 @@ def test_progress_shows_while_a_run_is_going_and_nothing_is_copied_twice(out, cl
 
 
 def test_another_trainers_rewritten_metrics_end_up_exact_and_under_distinct_names(out, client):
-    manifest = plan_of(out, "name: command\nseeds: [70]\narms: {a: }").manifest
+    manifest = plan_of(out, A_COMMAND + "name: command\nseeds: [70]\narms: {a: }").manifest
     manifest.save(out)
-    folder = store_command_run(out, manifest.runs()[0][2])
+    folder = store_run(out, manifest.runs()[0][2], {}, "pending")
 
     def copied(metrics_by_step):
         rewrite_metrics(folder, metrics_by_step)

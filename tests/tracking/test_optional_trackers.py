@@ -13,7 +13,7 @@ from ablate.records.run_folder import Outcome
 from ablate.tracking.copier import copy_runs
 from ablate.tracking.mirror import enabled_trackers, mirrored
 from ablate.tracking.tensorboard import TensorBoardTracker
-from support import TWO_ARMS, plan_of, rewrite_metrics, store_command_run, store_run, wait_for, write
+from support import A_COMMAND, TWO_ARMS, plan_of, rewrite_metrics, store_run, wait_for, write
 
 pytestmark = pytest.mark.usefixtures("no_mlflow")
 
@@ -76,9 +76,8 @@ def test_both_get_every_run_once_however_often_the_sweep_is_run(tmp_path, monkey
     monkeypatch.setenv("HOME", str(tmp_path))
     plain, centred = planned(tmp_path, TWO_ARMS)
     folder = store_run(tmp_path, plain, {0: {"acc@1": 0.25}, 10: {"acc@1": 0.5}})
-    command = store_command_run(tmp_path, centred)
-    rewrite_metrics(command, {7: {"acc@1": 0.75, "val/a.b (c)": 1e300}})
-    command.end(Outcome("failed", "It ended with status 3."))
+    crashed = store_run(tmp_path, centred, {7: {"acc@1": 0.75, "val/a.b (c)": 1e300}}, "pending")
+    crashed.end(Outcome("failed", "It ended with status 3."))
     for _ in range(2):
         with mirrored(tmp_path, "s"):
             pass
@@ -122,7 +121,8 @@ def test_a_live_run_shows_at_once_and_survives_a_second_command_an_interruption_
 
 
 def test_rows_that_another_trainers_log_changed_are_corrected_when_the_run_ends(tmp_path):
-    folder, tracker = store_command_run(tmp_path, *planned(tmp_path, "arms: {a: }")), TensorBoardTracker(tmp_path, "s")
+    (run_id,) = planned(tmp_path, A_COMMAND + "arms: {a: }")
+    folder, tracker = store_run(tmp_path, run_id, {}, "pending"), TensorBoardTracker(tmp_path, "s")
     with folder.claim():
         rewrite_metrics(folder, {5: {"m": 1}, 10: {"m": 2}})
         copy_runs(tracker)

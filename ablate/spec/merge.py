@@ -134,7 +134,9 @@ def _with_environment(draft: Draft) -> tuple[Draft, EnvConfig, Interface | None]
             settings["rewards"] = replace(rewards, value=[EnvReward(), *rewards.value])
     if is_gem:
         settings.setdefault("eval.rewards", Setting([EnvReward()], origin))
-    return replace(draft, settings=settings), env, interface
+    # Nobody wrote the implied settings, so they go first, where errors do not point to them.
+    implied = {key: setting for key, setting in settings.items() if key not in draft.settings}
+    return replace(draft, settings=implied | settings), env, interface
 
 
 def _stack_tricks(settings: dict[str, Setting], layer: Layer) -> None:

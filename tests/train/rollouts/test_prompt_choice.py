@@ -200,6 +200,11 @@ def test_what_cannot_work_is_refused_in_the_plan(tmp_path, settings, message):
         plan_of(tmp_path, ONE_ARM, *settings.split())
 
 
+def test_a_trick_that_does_not_fit_the_profiles_environment_is_blamed_on_the_users_line(tmp_path):
+    with pytest.raises(ablate.InputError, match=r"sweep\.yaml:3: .*plays episodes"):
+        plan_of(tmp_path, "profile: agent\narms:\n  a: {tricks: [replay_successes]}")
+
+
 @pytest.mark.families
 def test_a_trick_gets_the_step_the_columns_and_its_state_and_a_run_with_no_prompt_left_says_so(tmp_path):
     rows = [{"question": f"{n} 1 = ", "answer": "1", "level": n, "topic": ["even", "odd"][n % 2]} for n in range(5)]

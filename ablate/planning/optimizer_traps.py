@@ -2,10 +2,13 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
+from ablate import lab
 from ablate.config import TrainConfig
 from ablate.planning.preference_traps import LEARNING_RATE, listed
 from ablate.planning.setups import AnySetup, Setup
+from ablate.planning.stages import root_path
 from ablate.records.manifest import Difference
+from ablate.spec.spec import Spec
 
 CHOICES = ("train.optimizer", "train.schedule")
 
@@ -29,6 +32,24 @@ def optimizer_traps(
             f"another size, so the verdict may only show which one this value suits. Use `tune` to choose "
             f"{LEARNING_RATE} for each arm.",
         )
+
+
+def borrowed_rate_notes(spec: Spec, setups: Sequence[Setup]) -> Iterator[str]:
+    """The lab's models train at rates far too high for a pretrained model, and `lab` is the default profile."""
+    if spec.space and LEARNING_RATE in spec.space.dimensions:
+        return
+    for setup in setups:
+        if setup.model.lab_name or LEARNING_RATE not in setup.draft.from_profile:
+            continue
+        selected = {key: setting.value for key, setting in setup.draft.conditions.items()}
+        models = [
+            layer.settings["model.path"] for layer in spec.profile.layers(selected) if "model.path" in layer.settings
+        ]
+        if models and models[-1].value.startswith(lab.PREFIX):
+            yield (
+                f"Warning: {root_path(setup)} trains with {LEARNING_RATE}={setup.config.train.lr:g}, which the profile "
+                f"{spec.profile.name} chose for its own tiny models. Set {LEARNING_RATE}, or choose another profile."
+            )
 
 
 def comes_with_choice(change: Difference, setup: AnySetup, other: AnySetup) -> bool:

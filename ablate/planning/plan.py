@@ -18,6 +18,7 @@ from ablate.planning.checks import (
 )
 from ablate.planning.examples import objective_fields
 from ablate.planning.job import AnyJob, Job
+from ablate.planning.optimizer_traps import borrowed_rate_notes
 from ablate.planning.setups import AnySetup, Setup, SetupBuilder, differences, flat_config
 from ablate.planning.stage_runs import StageJobs, stage_jobs, stage_notes, stage_variants
 from ablate.planning.stages import ancestors, root_path
@@ -148,7 +149,7 @@ def make_plan(spec: Spec, has_gpus: bool | None = None) -> Plan:
     check_cells_differ(cells, spec)
     own_setups = [setup for setup, _ in entries if isinstance(setup, Setup)]
     notes = [*spec.design.notes, *(note for setup in own_setups for note in _notes(setup))]
-    notes += stage_notes(spec, own_setups)
+    notes += [*stage_notes(spec, own_setups), *borrowed_rate_notes(spec, own_setups)]
     if spec.is_command and spec.space:
         notes.append(
             f"The search chooses settings by {spec.criterion.metric}, which also scores the final runs. Those have "

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ablate import lab
 from ablate.config import RunConfig
 from ablate.errors import InputError
 from ablate.memory import gpu_bytes, host_bytes
@@ -121,3 +122,19 @@ def test_memory_estimates_count_the_optimizers_state_and_muons_whole_matrix():
         assert estimates(**train) == pytest.approx([adamw - 4 * floats_saved for adamw in estimates()])
     assert estimates(10**8, optimizer="muon") > estimates(optimizer="muon")
     assert estimates(10**8) == estimates()
+
+
+@pytest.mark.parametrize(
+    ("text", "warns"),
+    [
+        ("base: {model.path: MINE}", True),
+        ("profile: routes\nbase: {model.path: MINE}", True),
+        ("base: {model.path: MINE, train.lr: 6e-4}", False),
+        ("base: {model.path: 'lab:neox-small-base'}", False),
+        ("profile: mine.yaml\nbase: {model.path: MINE}", False),
+    ],
+)
+def test_a_model_of_ones_own_at_the_labs_learning_rate_gets_a_warning(tmp_path, text, warns):
+    write(tmp_path / "mine.yaml", "base: {train.lr: 6e-4, data.train: {task: puzzle, size: 4}}")
+    plan = plan_of(tmp_path, text.replace("MINE", str(lab.WEIGHTS / "qwen3-small-base")) + "\n" + ARMS)
+    assert any("chose for its own tiny models" in note for note in plan.manifest.notes) == warns

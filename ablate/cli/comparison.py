@@ -2,10 +2,12 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ablate.analysis.agreement import agreements
 from ablate.analysis.claims import check_claims
-from ablate.analysis.scoreboard import read_scoreboards
+from ablate.analysis.scoreboard import Scoreboard, read_scoreboards
+from ablate.analysis.verdicts import Tested, decide
 from ablate.cli.output import say_json, say_table
 from ablate.cli.verdicts import print_claims
 from ablate.comparing import Request, free_name
@@ -29,8 +31,21 @@ def check_claims_again(path: Path, request: Request, *, as_json: bool) -> None:
     claims = [claim for board in boards for claim in check_claims(board)]
     if as_json:
         agreement = [each.model_dump() for each in agreements(boards)]
-        say_json({"claims": [claim.model_dump() for claim in claims], "agreement": agreement})
+        sweeps = [_verdicts(board) for board in boards]
+        say_json({"claims": [claim.model_dump() for claim in claims], "agreement": agreement, "sweeps": sweeps})
     else:
         if (table := comparisons([board for board in boards if not board.sweep.claims])).rows:
             say_table([heading.lower() for heading in table.headings], table.rows)
         print_claims(claims, page)
+
+
+def _verdicts(board: Scoreboard) -> dict[str, Any]:
+    """The part of a sweep's report.json that its scores alone determine."""
+    verdicts = decide(board.sweep, board.runs(board.sweep.criterion.metric))
+    fields = {*Tested.model_fields, "arm", "baseline", "factor"}
+    return {
+        "name": board.sweep.name,
+        "profile": board.sweep.profile,
+        "comparisons": [each.model_dump(include=fields) for each in verdicts.comparisons],
+        "main_effects": [each.model_dump(include=fields) for each in verdicts.main_effects],
+    }

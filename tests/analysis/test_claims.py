@@ -278,6 +278,13 @@ def test_a_sweep_without_claims_keeps_scores_that_give_its_verdicts_again(tmp_pa
     rows = [dict(zip(table.headings, row, strict=True)) for row in table.rows]
     assert [(row["Interval"], row["Verdict"]) for row in rows] == [(interval(x), x.verdict) for x in findings.effects]
     assert "helps" in [row["Verdict"] for row in rows]
+    (sweep,) = json.loads(cli("compare", tmp_path / "sweep" / "scores.jsonl", "--json", "--out", tmp_path).stdout)[
+        "sweeps"
+    ]
+    printed = sweep["comparisons"] + sweep["main_effects"]
+    for each, reported in zip(printed, findings.effects, strict=True):
+        assert {"effect", "low", "p_adjusted", "verdict"} < each.keys()
+        assert each == reported.model_dump(include=set(each))
     assert not (tmp_path / "claims.html").exists()
 
 

@@ -127,6 +127,7 @@ def _with_catalogue(spec: Spec, has_gpus: bool) -> Spec:
     builder, origin, known = SetupBuilder(spec, has_gpus), Origin("--catalogue"), spec.base.known
     in_baseline = {trick.name: trick for trick in builder.setup(spec.baseline, cell, cell_layer).config.recipe()}
     design = Design({spec.baseline: Arm(baseline.layers)})
+    left_out: dict[str, list[str]] = {}
     for name in known.tricks:
         arm = f"{'without' if name in in_baseline else 'with'}_{name}"
         try:
@@ -143,8 +144,9 @@ def _with_catalogue(spec: Spec, has_gpus: bool) -> Spec:
                 if bool(example_kind(recipe)) != bool(example_kind(Recipe(in_baseline.values()))):
                     raise InputError("it would replace the objective, and not only change it.")
         except InputError as error:
-            design.notes.append(f"{arm} is left out: {error.message}")
+            left_out.setdefault(error.message.removeprefix(f"{name} cannot run: "), []).append(arm)
         else:
             role: Role = "random_reward" if arm == "with_random_reward" else "arm"
             design.arms.setdefault(arm, Arm((*baseline.layers, layer), role=role))
+    design.notes.extend(f"Left out ({', '.join(arms)}): {reason}" for reason, arms in left_out.items())
     return replace(spec, design=design, claims=[], space=None)

@@ -96,8 +96,9 @@ def test_a_ladder_is_measured_rung_by_rung_on_another_architecture_with_lora(lau
 def test_the_catalogue_is_ranked_and_the_suggested_sweep_plans(launcher, tmp_path):
     ranking = screened(launcher, tmp_path, TOKEN, at=[0], catalogue=True)
     summary, by_arm = ranking.summary(), {each.arm: each for each in ranking.arms}
-    named = {arm.partition("_")[2] for arm in (*by_arm, *(note.split()[0] for note in ranking.notes))}
-    assert named == set(catalogue().tricks)
+    left_out = [note.removeprefix("Left out (").partition(")")[0].split(", ") for note in ranking.notes]
+    assert {arm.partition("_")[2] for arms in (by_arm, *left_out) for arm in arms} == set(catalogue().tricks)
+    assert any({"with_turn_gae", "with_turn_ratio"} < set(arms) for arms in left_out)
     assert [each["arm"] for each in summary["ranking"] if each["own_rollout"]] == ["with_dynamic_sampling"]
     assert {each["arm"] for each in summary["not_measured"]} == {
         *("with_drop_solved", "with_easy_first", "with_replay_successes", "with_skip_no_signal", "with_stale_rollouts")

@@ -54,7 +54,7 @@ def test_the_page_of_claims_gives_verdicts_effects_and_a_guide(browser, tmp_path
 def test_only_a_report_on_the_labs_models_says_so_and_only_the_puzzles_points_to_routes(tmp_path):
     own_model = shutil.copytree(lab.WEIGHTS / "qwen3-small-base", tmp_path / "model")
     said = []
-    for setting in ("profile: lab", "profile: routes", f"base: {{model.path: {own_model}}}"):
+    for setting in ("profile: lab", "profile: routes", f"base: {{model.path: {own_model}, train.lr: 1e-6}}"):
         report(stored_sweep(tmp_path, f"{setting}\n{TWO_ARMS}", {"plain": SCORES[0], "centred": SCORES[1]}), tmp_path)
         page = (tmp_path / "sweep" / "report.html").read_text()
         said.append(("tiny models" in page, "<code>--profile routes" in page))

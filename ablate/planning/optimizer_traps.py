@@ -6,7 +6,7 @@ from ablate import lab
 from ablate.config import TrainConfig
 from ablate.planning.preference_traps import LEARNING_RATE, listed
 from ablate.planning.setups import AnySetup, Setup
-from ablate.planning.stages import root_path
+from ablate.planning.stages import ancestors, root_path
 from ablate.records.manifest import Difference
 from ablate.spec.spec import Spec
 
@@ -34,27 +34,30 @@ def optimizer_traps(
         )
 
 
-def borrowed_rate_notes(spec: Spec, setups: Sequence[Setup]) -> Iterator[str]:
+def borrowed_rate_notes(spec: Spec, arms: Sequence[Setup]) -> Iterator[str]:
     """The lab's models train at rates far too high for a pretrained model, and `lab` is the default profile."""
-    if spec.space and LEARNING_RATE in spec.space.dimensions:
-        return
-    for setup in setups:
-        if setup.model.lab_name or LEARNING_RATE not in setup.draft.from_profile:
+    searched = spec.space.dimensions if spec.space else {}
+    stages = [stage.setup for arm in arms for stage in ancestors(arm).values()]
+    for setup, chosen_keys in [*((arm, searched) for arm in arms), *((stage, {}) for stage in stages)]:
+        if setup.model.lab_name or not _profile_has_a_lab_model(spec, setup):
             continue
-        selected = {key: setting.value for key, setting in setup.draft.conditions.items()}
-        models = [
-            layer.settings["model.path"] for layer in spec.profile.layers(selected) if "model.path" in layer.settings
-        ]
-        if models and models[-1].value.startswith(lab.PREFIX):
-            yield (
-                f"Warning: {root_path(setup)} trains with {LEARNING_RATE}={setup.config.train.lr:g}, which the profile "
-                f"{spec.profile.name} chose for its own tiny models. Set {LEARNING_RATE}, or choose another profile."
-            )
+        for key in (LEARNING_RATE, "train.critic_lr")[: setup.config.copies().trained]:
+            if key in setup.draft.from_profile and key not in chosen_keys:
+                yield (
+                    f"Warning: {root_path(setup)} trains with {key}={setup.draft.value(key):g}, which the profile "
+                    f"{spec.profile.name} chose for its own tiny models. Set {key}, or choose another profile."
+                )
 
 
 def comes_with_choice(change: Difference, setup: AnySetup, other: AnySetup) -> bool:
     """Whether only one of the two reads the key, so that it is part of the change of optimizer or schedule."""
     return any(isinstance(each, Setup) and change.key in each.config.train.unread_keys() for each in (setup, other))
+
+
+def _profile_has_a_lab_model(spec: Spec, setup: Setup) -> bool:
+    layers = spec.profile.layers({key: setting.value for key, setting in setup.draft.conditions.items()})
+    paths = [layer.settings["model.path"].value for layer in layers if "model.path" in layer.settings]
+    return bool(paths) and paths[-1].startswith(lab.PREFIX)
 
 
 def _unread_settings(arms: Collection[Setup], varied: Collection[str]) -> Iterator[tuple[str, str, str]]:

@@ -130,11 +130,16 @@ def test_memory_estimates_count_the_optimizers_state_and_muons_whole_matrix():
         ("base: {model.path: MINE}", True),
         ("profile: routes\nbase: {model.path: MINE}", True),
         ("base: {model.path: MINE, train.lr: 6e-4}", False),
+        ("base: {model.path: MINE, train.lr: 6e-4, recipe: ppo}", True),
+        ("base: {model.path: MINE, train.lr: 6e-4, train.critic_lr: 1e-5, recipe: ppo}", False),
+        ("stages: {first: {model.path: MINE}}\narms: {a: {model.path: 'stage:first', train.lr: 6e-4}}", True),
         ("base: {model.path: 'lab:neox-small-base'}", False),
         ("profile: mine.yaml\nbase: {model.path: MINE}", False),
     ],
 )
 def test_a_model_of_ones_own_at_the_labs_learning_rate_gets_a_warning(tmp_path, text, warns):
     write(tmp_path / "mine.yaml", "base: {train.lr: 6e-4, data.train: {task: puzzle, size: 4}}")
-    plan = plan_of(tmp_path, text.replace("MINE", str(lab.WEIGHTS / "qwen3-small-base")) + "\n" + ARMS)
+    plan = plan_of(
+        tmp_path, text.replace("MINE", str(lab.WEIGHTS / "qwen3-small-base")) + "\n" + ARMS * ("arms" not in text)
+    )
     assert any("chose for its own tiny models" in note for note in plan.manifest.notes) == warns

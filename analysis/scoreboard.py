@@ -9,6 +9,7 @@ from typing import Self
 from pydantic import Field, FiniteFloat, ValidationError, model_validator
 
 from ablate.analysis.runs import Metrics, Rules, Run, mean_of, over_steps
+from ablate.analysis.verdicts import Verdicts, decide
 from ablate.errors import InputError, Origin
 from ablate.records import files
 from ablate.records.claims import Expectation
@@ -53,6 +54,9 @@ class Scoreboard(Record):
             outcome = Outcome(self.unfinished.get(run_id, "finished"))
             runs.append(Run(run_id, variant, seed, outcome, metrics, criterion, [0, 1], rules=rules))
         return runs
+
+    def verdicts(self) -> Verdicts:
+        return decide(self.sweep, self.runs(self.sweep.criterion.metric))
 
 
 def scoreboard(manifest: Manifest, runs: list[Run], traps: list[Trap], out: Path) -> Scoreboard:

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from ablate.analysis.agreement import Agreement, agreements
 from ablate.analysis.claims import Check, CheckedClaim, Effect, check_claims, contrast_label
 from ablate.analysis.scoreboard import Scoreboard, encoded, read_scoreboards
-from ablate.analysis.verdicts import Comparison, decide
+from ablate.analysis.verdicts import Comparison
 from ablate.errors import InputError
 from ablate.records import files
 from ablate.records.manifest import CLAIMS_HTML, REPORT_HTML, SCORES, Manifest, Trap, cell_label
@@ -112,7 +112,7 @@ def comparisons(boards: list[Scoreboard]) -> ReportTable:
     """Every comparison and main effect, as in its sweep's own report."""
     rows = []
     for board in boards:
-        verdicts = decide(board.sweep, board.runs(board.sweep.criterion.metric))
+        verdicts = board.verdicts()
         changes = [f"{each.arm} vs {each.baseline}" for each in verdicts.comparisons]
         changes += [f"main effect of {each.factor}" for each in verdicts.main_effects]
         rows += [
@@ -155,7 +155,7 @@ def guide(boards: list[Scoreboard]) -> ReportTable:
     settings: dict[tuple[str, str, str, str], list[str]] = {}
     for board in boards:
         sweep = board.sweep
-        for comparison in decide(sweep, board.runs(sweep.criterion.metric)).comparisons:
+        for comparison in board.verdicts().comparisons:
             if comparison.role == "arm" and comparison.verdict in ADVICE:
                 key = (comparison.verdict, f"{comparison.arm} vs {comparison.baseline}", sweep.name, sweep.profile)
                 settings.setdefault(key, []).append(_setting(comparison, sweep))

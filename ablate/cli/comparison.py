@@ -7,7 +7,7 @@ from typing import Any
 from ablate.analysis.agreement import agreements
 from ablate.analysis.claims import check_claims
 from ablate.analysis.scoreboard import Scoreboard, read_scoreboards
-from ablate.analysis.verdicts import Tested, decide
+from ablate.analysis.verdicts import Tested
 from ablate.cli.output import say_json, say_table
 from ablate.cli.verdicts import print_claims
 from ablate.comparing import Request, free_name
@@ -41,7 +41,7 @@ def check_claims_again(path: Path, request: Request, *, as_json: bool) -> None:
 
 def _verdicts(board: Scoreboard) -> dict[str, Any]:
     """The part of a sweep's report.json that its scores alone determine."""
-    verdicts = decide(board.sweep, board.runs(board.sweep.criterion.metric))
+    verdicts = board.verdicts()
     fields = {*Tested.model_fields, "arm", "baseline", "factor"}
     return {
         "name": board.sweep.name,

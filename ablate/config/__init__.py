@@ -183,6 +183,10 @@ class RunConfig(Value):
         frozen = reference + start if "reference_reset" in needed else int(reference or start)
         return Copies(1 + ("values" in needed), frozen, held)
 
+    def learning_rate_keys(self) -> tuple[str, ...]:
+        """One key for each model that the run trains."""
+        return ("train.lr", "train.critic_lr")[: self.copies().trained]
+
     def stored_floats(self, moments: int) -> int:
         """The number of floats stored per model parameter, summed over all ranks.
 

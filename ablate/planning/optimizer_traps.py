@@ -41,7 +41,7 @@ def borrowed_rate_notes(spec: Spec, arms: Sequence[Setup]) -> Iterator[str]:
     for setup, chosen_keys in [*((arm, searched) for arm in arms), *((stage, {}) for stage in stages)]:
         if setup.model.lab_name or not _profile_has_a_lab_model(spec, setup):
             continue
-        for key in (LEARNING_RATE, "train.critic_lr")[: setup.config.copies().trained]:
+        for key in setup.config.learning_rate_keys():
             if key in setup.draft.from_profile and key not in chosen_keys:
                 yield (
                     f"Warning: {root_path(setup)} trains with {key}={setup.draft.value(key):g}, which the profile "

@@ -53,7 +53,7 @@ def check_consistency(config: RunConfig, draft: Draft) -> None:
     ):
         origin = draft.origin("rollout.temperature", "eval.temperature")
         raise InputError("with vLLM, a temperature must be 0, or from 0.01 to 2.", origin)
-    for key in ("train.lr", "train.critic_lr")[: config.copies().trained]:
+    for key in config.learning_rate_keys():
         if draft.value(key) * config.train.weight_decay >= 1:
             origin = draft.origin(key, "train.weight_decay")
             raise InputError(f"{key} x train.weight_decay is at least 1, which would erase the weights.", origin)
